@@ -1,0 +1,1 @@
+"""How far to trust a language model's answer, and why."""

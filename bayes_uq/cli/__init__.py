@@ -1,0 +1,1 @@
+"""The bayes-uq command: arguments, progress and tables."""

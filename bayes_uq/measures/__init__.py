@@ -1,0 +1,1 @@
+"""Pure, jitted maths on arrays: no models, text or files."""

@@ -1,0 +1,1 @@
+"""Pretrained transformers in Flax NNX, and their checkpoints and tokenisers."""

@@ -1,0 +1,1 @@
+"""Distributions over a model's weights, behind one interface."""

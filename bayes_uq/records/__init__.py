@@ -1,0 +1,1 @@
+"""Users' files: reading rows, and writing and resuming results."""

@@ -1,0 +1,1 @@
+"""Evidence about an answer, and the table of named scores over it."""
