@@ -1,0 +1,48 @@
+"""Entropy over the meanings of sampled answers (Kuhn et al. 2023; Farquhar et al. 2024)."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from bayes_uq.measures.decomposition import non_negative
+
+
+@jax.jit
+def semantic_entropy(
+    log_likelihoods: Float[ArrayLike, "*batch samples"],
+    clusters: Int[ArrayLike, "*batch samples"],
+) -> Float[Array, "*batch"]:
+    r"""$-\sum_c p_c \log p_c$ in nats, with $p_c = \sum_{i \in c} \mathrm{softmax}(\ell)_i$.
+
+    Farquhar et al. take $\ell_i$ to be sample $i$'s mean token log-probability, and keep
+    duplicates. Samples with equal `clusters` share a meaning; the labels may be any integers.
+    A sample with $\ell_i = -\infty$ is left out, which serves for padding.
+
+    Example:
+        >>> likelihoods = jnp.array([0.6, 0.6, 0.6, 0.3, 0.1])
+        >>> print(f"{semantic_entropy(jnp.log(likelihoods), jnp.array([0, 0, 0, 0, 1])):.4f}")
+        0.1849
+    """
+    weights = jax.nn.softmax(jnp.asarray(log_likelihoods, jnp.float32))
+    clusters = jnp.asarray(clusters)
+    same = clusters[..., :, None] == clusters[..., None, :]
+    inside = jnp.where(same, weights[..., None, :], 0.0).sum(-1)
+    outside = jnp.where(same, 0.0, weights[..., None, :]).sum(-1)
+    inside = jnp.maximum(inside, jnp.finfo(jnp.float32).tiny)
+    # inside + outside is 1 only up to rounding; dividing by it makes one meaning give 0.0.
+    return non_negative(jnp.sum(weights * (jnp.log(inside + outside) - jnp.log(inside)), -1))
+
+
+@jax.jit
+def discrete_semantic_entropy(clusters: Int[ArrayLike, "*batch samples"]) -> Float[Array, "*batch"]:
+    """`semantic_entropy` with each meaning's share of the samples as its probability, in nats.
+
+    Example:
+        >>> print(f"{discrete_semantic_entropy(jnp.array([0, 0, 0, 0, 1])):.4f}")
+        0.5004
+    """
+    clusters = jnp.asarray(clusters)
+    sizes = jnp.sum(clusters[..., :, None] == clusters[..., None, :], -1)
+    others = (clusters.shape[-1] - sizes).astype(jnp.float32)
+    # Sorted, so that equal cluster sizes tie exactly in whatever order the samples came.
+    return jnp.sort(jnp.log1p(others / sizes)).mean(-1)
