@@ -1,0 +1,153 @@
+"""The rows that get scored: what they may hold, and reading them from a file."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bayes_uq.errors import InputError
+from bayes_uq.records.strict_json import check_unicode, checked, parse
+from bayes_uq.records.tables import read_table
+
+Row = dict[str, Any]
+
+_TRUTH = dict.fromkeys(("true", "yes", "1", "1.0"), True)
+_TRUTH |= dict.fromkeys(("false", "no", "0", "0.0"), False)
+_MESSAGES = '[{"role": "user", "content": "Who wrote Hamlet?"}]'
+
+
+class Survey(NamedTuple):
+    """How many rows a file has, and the SHA-256 of them once normalised."""
+
+    rows: int
+    digest: str
+
+
+def _wrong(value: Any, where: str, expected: str) -> InputError:
+    return InputError(f"{where} is {value!r:.60}. Make it {expected}.")
+
+
+def _text(value: Any, where: str) -> str:
+    if not isinstance(value, str):
+        raise _wrong(value, where, "text, in quotes")
+    check_unicode(value, where)
+    return value
+
+
+def _id(value: Any, where: str) -> str | int:
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise _wrong(value, where, "text or a whole number")
+    return value
+
+
+def _correct(value: Any, where: str) -> bool:
+    truth = _TRUTH.get(str(value).strip().lower())
+    if truth is None:
+        raise _wrong(value, where, "true or false (or 1 or 0)")
+    return truth
+
+
+def list_value(value: Any, where: str, example: str) -> list[Any]:
+    """A list, given as one or as the JSON text that a CSV cell holds."""
+    expected = f"a JSON list such as {example}"
+    if isinstance(value, str):
+        value = checked(parse(value, where, f"Make it {expected}."), where)
+    if not isinstance(value, list | tuple):
+        raise _wrong(value, where, expected)
+    return list(value)
+
+
+def _samples(value: Any, where: str) -> list[str]:
+    items = list_value(value, where, '["Paris", "Lyon"]')
+    return [_text(item, f"{where}, entry {n}") for n, item in enumerate(items, 1)]
+
+
+def _answers(value: Any, where: str) -> list[str]:
+    bare = isinstance(value, str) and not value.lstrip().startswith("[")
+    if bare and not value.strip():
+        return []
+    items = [value] if bare or type(value) in (int, float) else list_value(value, where, '["Au"]')
+    return _samples([str(x) if type(x) in (int, float) and x == x else x for x in items], where)
+
+
+def _messages(value: Any, where: str) -> list[dict[str, Any]]:
+    messages = list_value(value, where, _MESSAGES)
+    if not messages:
+        raise _wrong(messages, where, f"a list of at least one message, such as {_MESSAGES}")
+    for number, message in enumerate(messages, 1):
+        here = f"{where}, entry {number}"
+        if not isinstance(message, Mapping) or not {"role", "content"} <= message.keys():
+            raise _wrong(message, here, "an object with a 'role' and a 'content'")
+        for key in ("role", "content"):
+            _text(message[key], f"{here}, {key!r}")
+    return [dict(message) for message in messages]
+
+
+_FIELDS: dict[str, Callable[[Any, str], Any]] = {
+    "question": _text,
+    "context": _text,
+    "messages": _messages,
+    "prompt": _text,
+    "id": _id,
+    "answers": _answers,
+    "correct": _correct,
+    "answer": _text,
+    "samples": _samples,
+}
+_ASKS = ("question", "messages", "prompt")
+
+
+def check_row(row: str | Mapping[str, Any], where: str) -> Row:
+    """A validated, normalised copy of `row`; `where` names it in messages.
+
+    A string is a question. Known fields that are null are dropped, and other fields are kept as
+    they are. A row with only a null question, prompt or messages gets the question "": that is one
+    row's failure to report, not a fault of the whole file.
+
+    Example:
+        >>> check_row({"question": "Symbol of gold?", "answers": "Au", "correct": "TRUE"}, "row 1")
+        {'question': 'Symbol of gold?', 'answers': ['Au'], 'correct': True}
+    """
+    if isinstance(row, str):
+        row = {"question": row}
+    if not isinstance(row, Mapping):
+        raise _wrong(row, where, "a question, or a mapping with a 'question'")
+    if not any(name in row for name in _ASKS):
+        raise InputError(
+            f"{where} has no 'question', 'messages' or 'prompt'; its fields are "
+            f"{list(row)!r:.200}. Rename the one that holds the question."
+        )
+    clean = {
+        name: _FIELDS[name](value, f"{where}: {name!r}") if name in _FIELDS else value
+        for name, value in row.items()
+        if value is not None or name not in _FIELDS
+    }
+    asks = [name for name in _ASKS if name in clean]
+    if not asks:
+        clean["question"] = ""
+    elif "messages" in asks and len(asks) > 1:
+        raise InputError(f"{where} has {' and '.join(map(repr, asks))}. Remove or rename one.")
+    elif "question" not in asks and clean.get("context"):
+        raise InputError(
+            f"{where}: the model would not see 'context', which goes with 'question' only. "
+            f"Put it into {asks[0]!r}, or rename it."
+        )
+    return clean
+
+
+def read_rows(path: str | Path) -> Iterator[Row]:
+    """The checked rows of a JSON Lines, JSON, CSV, TSV or plain text file, one at a time."""
+    for where, row in read_table(path, columns=_FIELDS):
+        yield check_row(row, where)
+
+
+def survey(path: str | Path) -> Survey:
+    """Check a whole file in one pass, so that a fault shows before any model is loaded."""
+    count, digest = 0, hashlib.sha256()
+    for row in read_rows(path):
+        count += 1
+        digest.update(json.dumps(row, sort_keys=True).encode())
+    if count == 0:
+        raise InputError(f"{path} has no rows. Add at least one question.")
+    return Survey(count, digest.hexdigest())
