@@ -1,0 +1,43 @@
+"""The decoder against transformers' float32 logits, written by tests/make_references.py."""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from bayes_uq.models.checkpoint import open_checkpoint
+from bayes_uq.models.decoder_families import load_decoder
+
+ROOT = Path(__file__).parents[1] / "data" / "checkpoints"
+VOCABULARY_STRIDE = 499
+
+
+def logits_of(name, ids):
+    decoder = load_decoder(open_checkpoint(name), dtype=jnp.float32)
+    with jax.default_matmul_precision("highest"):
+        return np.asarray(jax.jit(lambda decoder, ids: decoder(ids))(decoder, ids))
+
+
+@pytest.mark.parametrize("family", ["llama2", "llama3", "smollm2", "gpt2"])
+def test_tiny_checkpoints(family):
+    expected = load_file(ROOT / family / "expected.safetensors")
+    logits = logits_of(ROOT / family, expected["input_ids"])
+    np.testing.assert_allclose(logits, expected["logits"], rtol=0, atol=1e-4)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "name",
+    [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        "openai-community/gpt2",
+    ],
+)
+def test_real_checkpoints(name):
+    expected = load_file(ROOT / "hub" / name.replace("/", "--") / "expected.safetensors")
+    logits = logits_of(name, expected["input_ids"])[..., ::VOCABULARY_STRIDE]
+    np.testing.assert_allclose(logits, expected["logits"], rtol=0, atol=1e-3)
