@@ -1,0 +1,10 @@
+from .errors import InputError as InputError
+from .measures.decomposition import decompose as decompose
+from .measures.decomposition import decompose_bernoulli as decompose_bernoulli
+from .measures.decomposition import decompose_variance as decompose_variance
+from .measures.sequences import decompose_sequence as decompose_sequence
+from .measures.sequences import decompose_tokens as decompose_tokens
+from .posteriors.mc_dropout import mc_dropout as mc_dropout
+from .posteriors.posterior import Posterior as Posterior
+from .posteriors.posterior import predict as predict
+from .posteriors.posterior import wrap as wrap

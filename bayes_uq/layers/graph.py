@@ -1,0 +1,50 @@
+"""A model as a static structure and a flat dictionary of arrays."""
+
+from functools import lru_cache
+from typing import Any
+
+import jax
+from flax import nnx
+from jaxtyping import Array
+
+Weights = dict[str, Array]
+
+
+class Graph:
+    """A model without its arrays. Equal structures are one object, so `jit` compares them fast."""
+
+    def __init__(self, definition: nnx.GraphDef, layout: Any, names: tuple[str, ...]) -> None:
+        self._definition, self._layout, self.names = definition, layout, names
+
+    def merge(self, weights: Weights) -> Any:
+        """The model with these arrays, in variables of its own."""
+        state = self._layout.unflatten([weights[name] for name in self.names])
+        return nnx.merge(self._definition, state)
+
+
+_intern = lru_cache(maxsize=256)(Graph)
+
+
+def split(model: nnx.Module) -> tuple[Graph, Weights]:
+    """A model's structure, and its arrays by dotted path. A tied array appears once.
+
+    Example:
+        >>> graph, weights = split(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
+        >>> sorted(weights), graph.merge(weights).out_features
+        (['bias', 'kernel'], 3)
+    """
+    definition, state = nnx.split(model)
+    leaves, layout = jax.tree.flatten_with_path(state)
+    weights = {_dotted(path): leaf for path, leaf in leaves}
+    return _intern(definition, layout, tuple(weights)), weights
+
+
+def join_path(*parts: str) -> str:
+    """Join dotted paths, of which the model's own is empty."""
+    return ".".join(part for part in parts if part)
+
+
+def _dotted(path: tuple) -> str:
+    # A variable holds its array in an attribute, which adds nothing to the name.
+    keys = [key for key in path if not isinstance(key, jax.tree_util.GetAttrKey)]
+    return jax.tree_util.keystr(tuple(keys), simple=True, separator=".")

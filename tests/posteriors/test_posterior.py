@@ -1,0 +1,90 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import bayes_uq as bq
+from tests.transformer import Transformer
+
+KEY = jax.random.key(0)
+IDS = np.random.default_rng(0).integers(0, 11, (10, 5))
+
+
+@pytest.fixture(scope="module")
+def model():
+    return Transformer(rngs=nnx.Rngs(0))
+
+
+@pytest.fixture(scope="module")
+def posterior(model):
+    return bq.wrap(model, bq.mc_dropout(0.2))
+
+
+def test_dropout_on_a_linear_map_has_the_closed_form_moments():
+    layer = nnx.Linear(2, 1, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    posterior, x = bq.wrap(layer, bq.mc_dropout(0.5)), jnp.array([1.0, 2.0])
+    draws = bq.predict(posterior, x, key=KEY, members=20_000)
+    assert set(np.unique(draws)) == {0, 2, 4, 6}
+    np.testing.assert_allclose([draws.mean(), draws.var()], [3, 5], atol=0.1)
+    assert posterior(x) == 3
+
+
+def test_the_centre_is_the_model_and_shares_its_weights(model, posterior):
+    np.testing.assert_array_equal(posterior(IDS), model(IDS))
+    assert posterior.shared["head.layer.kernel"] is model.head.kernel.get_value()
+    assert type(model.head) is nnx.Linear
+
+
+def test_attention_projections_are_wrapped(posterior):
+    assert {f"attention.{name}" for name in ("query", "key", "value", "out")} < {*posterior.params}
+
+
+def test_a_member_is_one_function_whatever_the_batch_or_member_count(posterior):
+    whole = bq.predict(posterior, IDS, key=KEY, members=4)
+    part = bq.predict(posterior, IDS[6:], key=KEY, members=2)
+    np.testing.assert_allclose(part, whole[:2, 6:], atol=1e-5)
+    np.testing.assert_allclose(posterior.apply(posterior.draw(KEY, 3), IDS), whole[3], atol=1e-5)
+    assert bq.decompose(whole).epistemic.min() > 0
+
+
+def test_a_models_own_dropout_is_used_at_its_rate_and_its_mode_is_kept():
+    model = Transformer(dropout=0.25, rngs=nnx.Rngs(0))
+    posterior = bq.wrap(model, bq.mc_dropout())
+    assert posterior.params == {"mlp.layers.2": 0.25}
+    assert not model.mlp.layers[2].deterministic
+    model.eval()
+    np.testing.assert_array_equal(posterior(IDS), model(IDS))
+
+
+def test_rate_zero_has_no_epistemic_uncertainty(model):
+    logits = bq.predict(bq.wrap(model, bq.mc_dropout(0.0, where="head")), IDS, key=KEY)
+    assert logits.shape == (8, 10, 3)
+    assert not bq.decompose(logits).epistemic.any()
+
+
+def test_predict_and_decompose_work_under_jit_vmap_and_grad():
+    posterior = bq.wrap(nnx.Linear(4, 3, rngs=nnx.Rngs(0)), bq.mc_dropout(0.3))
+
+    def epistemic(posterior, x):
+        return bq.decompose(bq.predict(posterior, x, key=KEY)).epistemic
+
+    x, step = jax.random.normal(KEY, (2, 4)), 0.01 * jnp.eye(4)[0]
+    slopes = jax.jit(jax.vmap(jax.grad(epistemic, 1), (None, 0)))(posterior, x)
+    differences = (epistemic(posterior, x + step) - epistemic(posterior, x - step)) / 0.02
+    np.testing.assert_allclose(slopes[:, 0], differences, atol=1e-4)
+
+
+def test_options_that_are_not_arrays_reach_the_model():
+    attention = nnx.MultiHeadAttention(2, 4, rngs=nnx.Rngs(0))
+    posterior = bq.wrap(attention, bq.mc_dropout(where=["query", "value"]))
+    assert bq.predict(posterior, jnp.ones((3, 4)), key=KEY, decode=False).shape == (8, 3, 4)
+
+
+def test_mistakes_are_named(model, posterior):
+    with pytest.raises(bq.InputError, match=r"'quer' matches no layer.*attention\.query"):
+        bq.wrap(model, bq.mc_dropout(where=["head", "quer"]))
+    with pytest.raises(bq.InputError, match=r"posterior\(x\)"):
+        bq.predict(posterior, IDS, key=KEY, members=0)
+    with pytest.raises(bq.InputError, match="below 1"):
+        bq.mc_dropout(1.0)
