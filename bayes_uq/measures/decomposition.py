@@ -17,6 +17,7 @@ from bayes_uq.errors import InputError
 _LOG_ZERO = -200.0
 # d e^d - (e^d - 1) = d^2 sum_{n>=2} (n - 1) d^(n-2) / n!, to float32 precision for |d| < 1/2.
 _KL_SERIES = [(n - 1) / math.factorial(n) for n in range(8, 1, -1)]
+_MANY_CLASSES = 4096
 
 
 class Decomposition(NamedTuple):
@@ -109,6 +110,26 @@ def mixture_log_probs(
     return jnp.where(ruled_out, -jnp.inf, jax.nn.logsumexp(jnp.where(ruled_out, 0, joint), 0))
 
 
+def _decompose(logits: Array, weights: Array) -> Decomposition:
+    p, log_p = _softmax(logits)
+    mixture = jnp.einsum("s...,s...c->...c", weights, p, precision="highest")
+    d = log_p - jnp.log(jnp.maximum(mixture, jnp.finfo(jnp.float32).tiny))
+    # p d - (p - mixture) cancels as d -> 0. Its series does not, and needs no second exp.
+    series = mixture * d * d * jnp.polyval(jnp.array(_KL_SERIES, jnp.float32), d)
+    divergence = jnp.where(jnp.abs(d) < 0.5, series, p * d - (p - mixture)).sum(-1)
+    epistemic = jnp.where(members_agree(logits), 0.0, non_negative((weights * divergence).sum(0)))
+    aleatoric = non_negative(-jnp.sum(weights * jnp.sum(p * log_p, -1), 0))
+    return Decomposition(aleatoric + epistemic, aleatoric, epistemic)
+
+
+def _decompose_by_row(logits: Array, weights: Array) -> Decomposition:
+    """One row at a time, so that a vocabulary's intermediate arrays stay in the CPU's cache."""
+    members, *batch, classes = logits.shape
+    rows = logits.reshape(members, -1, classes).swapaxes(0, 1), weights.reshape(members, -1).T
+    parts = jax.lax.map(lambda row: _decompose(*row), rows)
+    return Decomposition(*(part.reshape(batch) for part in parts))
+
+
 @jax.jit
 def decompose(
     logits: Float[ArrayLike, "members *batch classes"],
@@ -134,15 +155,10 @@ def decompose(
     """
     logits = member_logits(logits)
     weights = jnp.exp(_log_weights(log_weights, logits.shape[:-1]))
-    p, log_p = _softmax(logits)
-    mixture = jnp.sum(weights[..., None] * p, 0)
-    d = log_p - jnp.log(jnp.maximum(mixture, jnp.finfo(jnp.float32).tiny))
-    # p d - (p - mixture) cancels as d -> 0. Its series does not, and needs no second exp.
-    series = mixture * d * d * jnp.polyval(jnp.array(_KL_SERIES, jnp.float32), d)
-    divergence = jnp.where(jnp.abs(d) < 0.5, series, p * d - (p - mixture)).sum(-1)
-    epistemic = jnp.where(members_agree(logits), 0.0, non_negative((weights * divergence).sum(0)))
-    aleatoric = non_negative(-jnp.sum(weights * jnp.sum(p * log_p, -1), 0))
-    return Decomposition(aleatoric + epistemic, aleatoric, epistemic)
+    weights = jnp.broadcast_to(weights, logits.shape[:-1])
+    if logits.ndim == 2 or logits.shape[-1] < _MANY_CLASSES:
+        return _decompose(logits, weights)
+    return jax.lax.platform_dependent(logits, weights, cpu=_decompose_by_row, default=_decompose)
 
 
 @jax.jit

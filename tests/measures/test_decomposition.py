@@ -56,6 +56,18 @@ def test_mutual_information_keeps_its_digits_on_a_large_vocabulary(spread):
     assert_allclose(decompose(logits).epistemic, expected, rtol=1e-3)
 
 
+def test_a_batch_over_a_large_vocabulary_keeps_rows_weights_and_gradients_apart():
+    logits, log_weights = normal(0, 3, 2, 4, 5000), normal(1, 3, 2, 4)
+    logits[:, 0, 1] = logits[0, 0, 1]
+    parts = decompose(logits, log_weights=log_weights)
+    assert_allclose(parts, reference(logits, log_weights)[1], rtol=1e-5, atol=1e-9)
+    assert parts.epistemic[0, 1] == 0
+    gradient = jax.jit(jax.vmap(jax.grad(lambda x: decompose(x).aleatoric.sum()), 1, 1))(logits)
+    p = special.softmax(np.float64(logits), -1)
+    expected = -p * (np.log(p) + stats.entropy(p, axis=-1)[..., None]) / 3
+    assert_allclose(gradient, expected, atol=1e-7)
+
+
 @pytest.mark.parametrize("members", [1, 3, 7])
 def test_identical_members_give_exactly_zero(members):
     logits = np.repeat(5 * normal(0, 1, 6, 1001), members, 0)
