@@ -94,7 +94,12 @@ class Lines:
         while line := self.file.readline(self._room + 1):
             self._count += 1
             self._room -= len(line)
-            if "\0" in line or (not line.isascii() and SURROGATE.search(line)):
+            if "\0" in line:
+                raise InputError(
+                    f"{self.path}, line {self._count} holds a NUL character, so it is damaged or "
+                    "not UTF-8. Remove the character, or save the file as UTF-8."
+                )
+            if not line.isascii() and SURROGATE.search(line):
                 raise InputError(
                     f"{self.path}, line {self._count}: the text is not UTF-8, and its encoding "
                     "cannot be known. Save the file as UTF-8 (in Excel, 'CSV UTF-8')."
@@ -181,8 +186,10 @@ def _find_header(lines: Lines, columns: Collection[str]) -> tuple[str, str] | No
 
 
 def _cells(lines: Lines, first: str, delimiter: str) -> Iterator[list[str]]:
+    spaced = first.count(f"{delimiter} ") == first.count(delimiter) > 0  # typed as "id, question"
+    text = itertools.chain([first], lines)
     try:
-        for cells in csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True):
+        for cells in csv.reader(text, delimiter=delimiter, skipinitialspace=spaced, strict=True):
             if any(cell.strip() for cell in cells):
                 yield cells
             lines.start_row()

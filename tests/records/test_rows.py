@@ -34,6 +34,7 @@ SAME = {
     "crlf.CSV": CSV.replace("\n", "\r\n"),
     "title.csv": "Quiz, March,,\n,,,\n\n" + CSV + ",,,\n\n",
     "case.csv": CSV.replace("question,answers", "Question, ANSWERS"),
+    "spaces.csv": SEMICOLONS.replace("; ", "@").replace(";", "; ").replace("@", "; "),
     "semicolons.csv": SEMICOLONS,
     "hint.csv": "sep=;\n" + SEMICOLONS,
     "clean.tsv": TSV,
@@ -46,7 +47,7 @@ SAME = {
 }
 FAULTS = [
     ("a.csv", "question\nok\nOù?\n".encode("cp1252"), "line 3.*not UTF-8"),
-    ("a.csv", "question\nok\n".encode("utf-16-le"), "line 1.*not UTF-8"),
+    ("a.csv", "question\nok\n".encode("utf-16-le"), "line 1.*NUL.*not UTF-8"),
     ("a.csv", "question\nok\n".encode("utf-16")[:-1], "UTF-16"),
     ("a.csv", "Who?\nWhy?\n", "no header"),
     ("a.csv", "question,id\nWell, who?,1\n", "line 2.*3 cells"),
