@@ -21,6 +21,10 @@ class Graph:
         state = self._layout.unflatten([weights[name] for name in self.names])
         return nnx.merge(self._definition, state)
 
+    def outline(self) -> Any:
+        """The model with placeholders for arrays, to look at its layers and variables' types."""
+        return self.merge(dict.fromkeys(self.names, 0))  # type: ignore[arg-type]
+
 
 _intern = lru_cache(maxsize=256)(Graph)
 
@@ -37,6 +41,12 @@ def split(model: nnx.Module) -> tuple[Graph, Weights]:
     leaves, layout = jax.tree.flatten_with_path(state)
     weights = {_dotted(path): leaf for path, leaf in leaves}
     return _intern(definition, layout, tuple(weights)), weights
+
+
+def variables(model: nnx.Module) -> dict[str, nnx.Variable]:
+    """A model's variables, under the names that `split` gives their arrays."""
+    state = nnx.to_flat_state(nnx.state(model, nnx.Variable))
+    return {".".join(map(str, path)): variable for path, variable in state}
 
 
 def join_path(*parts: str) -> str:

@@ -8,26 +8,42 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from bayes_uq.layers.dropout import FeatureDropout
 from bayes_uq.layers.projection import feature_shapes
+
+
+def initial_a(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "*inputs rank"]:
+    """Uniform within `1 / sqrt(fan_in)`, as in PEFT."""
+    bound = math.prod(shape[:-1]) ** -0.5
+    return jax.random.uniform(key, shape, float, -bound, bound)
 
 
 class LoRA(nnx.Module):
     """`layer(x) + (alpha / rank) x A B`, with `B` starting at zero.
 
     `W + AB` is never formed, so under `vmap` all members meet `W` in one matrix product.
+    With `dropout`, the adapter's input can be masked; the layer's own never is.
     """
 
-    def __init__(self, layer: nnx.Module, *, rank: int, alpha: float, key: PRNGKeyArray) -> None:
+    def __init__(
+        self,
+        layer: nnx.Module,
+        *,
+        rank: int,
+        alpha: float,
+        key: PRNGKeyArray,
+        dropout: bool = False,
+    ) -> None:
         inputs, outputs = feature_shapes(layer)
-        fan_in = math.prod(inputs)
         self.layer: Any = layer
         self.scale = alpha / rank
-        bound = fan_in**-0.5
-        self.a = nnx.LoRAParam(jax.random.uniform(key, (*inputs, rank), float, -bound, bound))
+        self.dropout = FeatureDropout(layer, mask_only=True) if dropout else None
+        self.a = nnx.LoRAParam(initial_a(key, (*inputs, rank)))
         self.b = nnx.LoRAParam(jnp.zeros((rank, *outputs)))
 
     def __call__(self, x: Float[Array, "*shape"], **options: Any) -> Float[Array, "..."]:
         y = self.layer(x, **options)
+        x = x if self.dropout is None else self.dropout(x)
         a, b = self.a[...], self.b[...]
         update = jnp.tensordot(jnp.tensordot(x, a, a.ndim - 1) * self.scale, b, 1)
         return y + update.astype(y.dtype)

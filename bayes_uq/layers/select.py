@@ -1,7 +1,9 @@
 """Which layers a method acts on, and how they are swapped for wrapped ones."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Any
 
 from flax import nnx
 
@@ -9,6 +11,16 @@ from bayes_uq.errors import InputError
 from bayes_uq.layers.projection import LINEAR_LAYERS
 
 Where = str | Sequence[str] | Callable[[str, nnx.Module], bool]
+
+
+@dataclass(frozen=True)
+class Paths:
+    """A `where` that picks exactly these paths. Unlike a function, it can be compared and saved."""
+
+    paths: tuple[str, ...]
+
+    def __call__(self, path: str, layer: nnx.Module) -> bool:
+        return path in self.paths
 
 
 def select(
@@ -56,3 +68,21 @@ def replace_layers(
         return node if number is None else wrapper(number, node)
 
     return nnx.recursive_map(swap, nnx.clone(model))
+
+
+def intercept(model: nnx.Module, path: str, call: Callable[..., Any]) -> Any:
+    """A copy of the model in which `call(layer, *inputs)` runs in place of the layer at `path`."""
+    return replace_layers(model, [path], lambda _, layer: _Intercepted(layer, call))
+
+
+class _Intercepted(nnx.Module):
+    def __init__(self, layer: nnx.Module, call: Callable[..., Any]) -> None:
+        self.layer, self.call = layer, call
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        return self.call(self.layer, *inputs, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or "layer" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.layer, name)  # such as an embedding's `attend`

@@ -1,7 +1,6 @@
 """The one interface to every method: `wrap` a model, then `predict` with its members."""
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -12,31 +11,11 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import Graph, Weights, split
+from bayes_uq.layers.select import Paths
+from bayes_uq.posteriors.likelihoods import Likelihood
+from bayes_uq.posteriors.method import Method
 
 DEFAULT_MEMBERS = 8
-
-
-class Method(ABC):
-    """Where a posterior's randomness lives and how it is drawn. Frozen dataclasses of settings.
-
-    A member is the few arrays, by dotted path, in which it differs from the shared weights.
-    """
-
-    @abstractmethod
-    def attach(self, model: nnx.Module, key: PRNGKeyArray | None) -> tuple[nnx.Module, PyTree]:
-        """The model with this method's layers, their noise off, and the method's `params`."""
-
-    @abstractmethod
-    def draw(self, params: PyTree, key: PRNGKeyArray, index: Int[Array, ""]) -> Weights:
-        """Member number `index`. It depends on nothing but these arguments."""
-
-    def centre(self, params: PyTree) -> Weights:
-        """The member that gives a point prediction."""
-        return {}
-
-    def size(self, params: PyTree) -> int | None:
-        """How many members there are, or `None` if any number can be drawn."""
-        return None
 
 
 @jax.tree_util.register_dataclass
@@ -47,12 +26,17 @@ class Posterior:
     Attributes:
         shared: The weights that all members have in common, held once.
         params: What describes the distribution: rates, means and scales, or stored members.
+            Nested dictionaries of arrays.
+        own: The names in `shared` whose arrays are not the base model's: added or trained.
+        likelihood: What it was last fitted with.
     """
 
     shared: Weights
     params: PyTree
     graph: Graph = field(metadata={"static": True})
     method: Method = field(metadata={"static": True})
+    own: frozenset[str] = field(default=frozenset(), metadata={"static": True})
+    likelihood: Likelihood | None = field(default=None, metadata={"static": True})
 
     @property
     def centre(self) -> Weights:
@@ -81,12 +65,33 @@ class Posterior:
         return self.graph.merge(self.shared | (self.centre if member is None else member))
 
     def apply(self, member: Weights, *inputs: Any, **options: Any) -> PyTree:
-        """One member's output."""
-        return self.module(member)(*inputs, **options)
+        """One member's output; if the method is `linearised`, to first order about the centre."""
+        if not self.method.linearised:
+            return self.module(member)(*inputs, **options)
+        centre = self.shared | self.centre
+        at = {name: centre[name] for name in member}
+        along = {name: (member[name] - at[name]).astype(at[name].dtype) for name in member}
+        output, change = jax.jvp(
+            lambda weights: self.module(centre | weights)(*inputs, **options), (at,), (along,)
+        )
+        return jax.tree.map(jnp.add, output, change)
 
     def __call__(self, *inputs: Any, **options: Any) -> PyTree:
         """The centre's output: a point prediction, which needs no key."""
-        return self.apply(self.centre, *inputs, **options)
+        return self.module()(*inputs, **options)
+
+    def updated(self, *, shared: Weights | None = None, params: PyTree = None) -> "Posterior":
+        """A copy with some of the shared weights overridden, or with new `params`."""
+        return replace(
+            self,
+            shared=self.shared | (shared or {}),
+            own=self.own.union(shared or {}),
+            params=self.params if params is None else params,
+        )
+
+    def diagnostics(self) -> dict[str, float]:
+        """The method's own figures on how well it was fitted, such as R-hat."""
+        return self.method.diagnostics(self.params)
 
     def __repr__(self) -> str:
         return f"Posterior({self.method!r})"
@@ -95,7 +100,7 @@ class Posterior:
 def wrap(model: nnx.Module, method: Method, *, key: PRNGKeyArray | None = None) -> Posterior:
     """Make a posterior over any NNX model. The model is left as it was, and no weight is copied.
 
-    `key` is for methods that add randomly initialised weights.
+    `key` is for methods that add randomly initialised weights; by default it is `key(0)`.
 
     Example:
         >>> import bayes_uq as bq
@@ -106,11 +111,31 @@ def wrap(model: nnx.Module, method: Method, *, key: PRNGKeyArray | None = None) 
     """
     if not isinstance(model, nnx.Module):
         raise InputError(f"wrap takes a flax.nnx.Module, not a {type(model).__name__}.")
+    if not isinstance(method, Method):
+        raise InputError(f"wrap takes a method, such as bq.mc_dropout(), not {method!r}.")
+    base = {id(array) for array in jax.tree.leaves(nnx.state(model))}
     model = nnx.clone(model)
     model.eval()  # else the model's own dropout and batch statistics would add noise of their own
-    wrapped, params = method.attach(model, key)
+    wrapped, params, method = _attach(model, method, jax.random.key(0) if key is None else key)
     graph, shared = split(wrapped)
-    return Posterior(shared, params, graph, method)
+    own = frozenset(name for name, array in shared.items() if id(array) not in base)
+    return Posterior(shared, params, graph, method, own)
+
+
+def _attach(model: nnx.Module, method: Any, key: PRNGKeyArray) -> tuple[nnx.Module, PyTree, Method]:
+    """Attach, and swap a function given as `where` for the paths it picked, which can be saved."""
+    where = getattr(method, "where", None)
+    if not callable(where):
+        return *method.attach(model, key), method
+    picked = set()
+
+    def record(path: str, layer: nnx.Module) -> bool:
+        if where(path, layer):
+            picked.add(path)
+        return path in picked
+
+    wrapped, params = replace(method, where=record).attach(model, key)
+    return wrapped, params, replace(method, where=Paths(tuple(sorted(picked))))
 
 
 def predict(

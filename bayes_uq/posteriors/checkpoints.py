@@ -1,0 +1,67 @@
+"""A training run's state in one safetensors file, from which only the same run resumes."""
+
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+from bayes_uq.errors import InputError
+from bayes_uq.posteriors.batches import Arrays, Stream
+from bayes_uq.posteriors.saving import base_identity, digest, encode, read_arrays, to_bytes
+from bayes_uq.posteriors.training import Problem, State
+from bayes_uq.records.atomic import refuse_special_file, write_atomically
+
+
+class Checkpoint:
+    """The file of the run that begins with `first`."""
+
+    def __init__(
+        self, path: str | Path, problem: Problem, first: State, batches: Arrays | Stream
+    ) -> None:
+        self.path = Path(path)
+        refuse_special_file(self.path)
+        arrays = isinstance(batches, Arrays)
+        self.run = {
+            "method": json.dumps(encode(problem.posterior.method)),
+            "likelihood": json.dumps(encode(problem.loss)),
+            "model": json.dumps(base_identity(problem.posterior)),
+            "steps": str(problem.steps),
+            "optimizer": problem.optimizer.digest,
+            "key or starting point": digest(jax.tree.leaves(_raw(first))),
+            "size": str(problem.size),
+            "data": digest(jax.tree.leaves(batches.data)) if arrays else "",  # type: ignore[union-attr]
+            "batch size": str(getattr(batches, "batch_size", "")),
+        }
+
+    def resume(self, first: State) -> State:
+        """The saved state, or a copy of the first if none is saved."""
+        if not self.path.exists():
+            self.write(first)  # a path that cannot be written fails now, not after an hour
+        arrays, run = read_arrays(self.path)
+        if changed := [name for name in self.run if run.get(name) != self.run[name]]:
+            raise InputError(
+                f"{self.path} is not a checkpoint of this run: it differs in {', '.join(changed)}. "
+                "Delete it to start again, or give another path."
+            )
+        leaves, layout = jax.tree.flatten(first)
+        restored = [
+            jax.random.wrap_key_data(arrays[str(number)], impl=jax.random.key_impl(leaf))
+            if _is_key(leaf)
+            else arrays[str(number)]
+            for number, leaf in enumerate(leaves)
+        ]
+        return jax.tree.unflatten(layout, restored)
+
+    def write(self, state: State) -> None:
+        """Replace the file, atomically."""
+        arrays = {str(number): leaf for number, leaf in enumerate(jax.tree.leaves(_raw(state)))}
+        write_atomically(self.path, to_bytes(arrays, self.run))
+
+
+def _is_key(leaf: jax.Array) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _raw(state: State) -> State:
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, state)

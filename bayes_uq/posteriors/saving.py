@@ -1,0 +1,215 @@
+"""A posterior on disk: its settings in JSON, and in safetensors what differs from its base."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from flax import nnx, traverse_util
+from safetensors import SafetensorError, safe_open
+
+from bayes_uq.errors import InputError
+from bayes_uq.layers.graph import Weights
+from bayes_uq.posteriors.posterior import Posterior, wrap
+from bayes_uq.records.atomic import explain_write_errors, write_atomically
+
+FORMAT, VERSION = "bayes-uq posterior", 1
+MANIFEST = "posterior.json"
+WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
+TEMPORARY = re.compile(r"\.[0-9a-f]{16}\.tmp")
+
+# The only classes that loading constructs, with their modules. All are dataclasses of settings.
+SETTINGS = {
+    "BatchEnsemble": "posteriors.batch_ensemble",
+    "Bernoulli": "posteriors.likelihoods",
+    "Categorical": "posteriors.likelihoods",
+    "DeepEnsemble": "posteriors.deep_ensemble",
+    "Gaussian": "posteriors.likelihoods",
+    "MCDropout": "posteriors.mc_dropout",
+    "MCMC": "posteriors.mcmc",
+    "Paths": "layers.select",
+    "SWAG": "posteriors.swag",
+    "Unsaved": "posteriors.saving",
+}
+
+
+@dataclass(frozen=True)
+class Unsaved:
+    """Stands for a user's own object, such as a prior: fitting needs it and predicting does not."""
+
+    name: str
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("_") or attribute == "name":
+            raise AttributeError(attribute)
+        return self()
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        raise InputError(
+            f"This posterior was fitted with your own {self.name}, which is code and was not "
+            "saved. It can predict; to fit again, wrap the model anew."
+        )
+
+
+def save_posterior(
+    posterior: Posterior, folder: str | Path, *, metadata: dict[str, Any] | None = None
+) -> None:
+    """Write a posterior to a new or empty folder, or over a saved one. The base model is not saved.
+
+    A reader finds the old posterior or the new, whenever the writer is killed. `metadata` is any
+    JSON of yours, which `posterior_info` gives back.
+    """
+    folder = Path(folder)
+    check_destination(folder)
+    if type(posterior.method).__name__ != (method := encode(posterior.method))["type"]:
+        raise InputError(f"{type(posterior.method).__name__} is not listed in saving.SETTINGS.")
+    tree = {"shared": {name: posterior.shared[name] for name in posterior.own}}
+    flat = traverse_util.flatten_dict(tree | {"params": posterior.params}, keep_empty_nodes=True)
+    empty = [path for path, leaf in flat.items() if leaf is traverse_util.empty_node]
+    data = to_bytes({json.dumps(path): leaf for path, leaf in flat.items() if path not in empty})
+    weights = f"weights-{hashlib.sha256(data).hexdigest()[:16]}.safetensors"
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "base": base_identity(posterior),
+        "method": method,
+        "likelihood": encode(posterior.likelihood),
+        "weights": weights,
+        "empty": empty,
+        "metadata": metadata or {},
+    }
+    try:
+        text = json.dumps(manifest, indent=2, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The metadata must be plain JSON: {error}.") from None
+    with explain_write_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / weights, data)
+        write_atomically(folder / MANIFEST, text.encode())  # the one moment at which it changes
+        for path in folder.iterdir():
+            if WEIGHTS.fullmatch(path.name) and path.name != weights:
+                path.unlink()
+
+
+def check_destination(folder: str | Path) -> None:
+    """Refuse a path that holds anything but a saved posterior, or the remains of saving one."""
+    folder = Path(folder)
+    if (folder / MANIFEST).exists():
+        posterior_info(folder)
+    elif folder.exists() and not (
+        folder.is_dir()
+        and all(WEIGHTS.fullmatch(p.name) or TEMPORARY.fullmatch(p.name) for p in folder.iterdir())
+    ):
+        raise InputError(f"{folder} exists and is not a saved posterior. Give a new folder.")
+
+
+def posterior_info(folder: str | Path) -> dict[str, Any]:
+    """A saved posterior's JSON: `base` (with its `name`), `method`, `likelihood` and `metadata`."""
+    try:
+        manifest = json.loads((Path(folder) / MANIFEST).read_bytes())
+    except (OSError, ValueError, RecursionError):
+        manifest = None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise InputError(f"{folder} is not a saved posterior: it has no valid {MANIFEST}.")
+    if manifest.get("version") != VERSION:
+        raise InputError(
+            f"{folder} has format version {manifest.get('version')!r}, and this bayes-uq reads "
+            f"version {VERSION}. Upgrade bayes-uq."
+        )
+    return manifest
+
+
+def load_posterior(folder: str | Path, model: nnx.Module) -> Posterior:
+    """A saved posterior, on the model that was given to `wrap`. Any other model is refused."""
+    folder, manifest = Path(folder), posterior_info(folder)
+    try:
+        method, likelihood = decode(manifest["method"]), decode(manifest["likelihood"])
+        saved, path = dict(manifest["base"]), folder / Path(manifest["weights"]).name
+        flat = {tuple(json.loads(name)): array for name, array in read_arrays(path)[0].items()}
+        flat |= {tuple(empty): traverse_util.empty_node for empty in manifest["empty"]}
+        tree = traverse_util.unflatten_dict(flat)
+        shared, params = tree["shared"], tree["params"]
+    except (KeyError, TypeError, json.JSONDecodeError) as error:
+        raise InputError(f"{folder} is damaged or from a newer bayes-uq ({error!r}).") from None
+    posterior = wrap(model, method)
+    fits = _outline(posterior) == saved.get("outline")
+    posterior = replace(posterior.updated(shared=shared, params=params), likelihood=likelihood)
+    if not fits or base_identity(posterior)["fingerprint"] != saved.get("fingerprint"):
+        name = "another model" if saved.get("name") is None else repr(saved["name"])
+        raise InputError(
+            f"{folder} was fitted on {name}, and this model's {'weights' if fits else 'layers'} "
+            "differ from it. Load it on the model that it was fitted on."
+        )
+    return posterior
+
+
+def base_identity(posterior: Posterior) -> dict[str, str | None]:
+    """The base model's name, and digests of its shapes and of the weights that members rely on."""
+    model = posterior.module()
+    name, fingerprint = getattr(model, "name", None), getattr(model, "fingerprint", None)
+    if not isinstance(fingerprint, str):
+        used = set(posterior.graph.names) - posterior.own - set(posterior.centre)
+        weights = (posterior.shared[name] for name in sorted(used))
+        fingerprint = digest(w for w in weights if jnp.issubdtype(w.dtype, jnp.floating))
+    name = name if isinstance(name, str) else None
+    return {"name": name, "fingerprint": fingerprint, "outline": _outline(posterior)}
+
+
+def _outline(posterior: Posterior) -> str:
+    shapes = [(name, posterior.shared[name].shape) for name in sorted(posterior.graph.names)]
+    return hashlib.sha256(repr(shapes).encode()).hexdigest()
+
+
+def digest(arrays: Iterable[Any]) -> str:
+    """SHA-256 of the arrays' contents."""
+    total = hashlib.sha256()
+    for array in arrays:
+        total.update(np.asarray(array).tobytes())
+    return total.hexdigest()
+
+
+def encode(value: Any) -> Any:
+    """Settings as JSON. What is neither plain data nor in `SETTINGS` leaves only its name."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, tuple | list):
+        return [encode(item) for item in value]
+    name = type(value).__name__
+    if type(value).__module__ != f"bayes_uq.{SETTINGS.get(name)}":
+        return encode(Unsaved(getattr(value, "__name__", name)))
+    return {"type": name} | {f.name: encode(getattr(value, f.name)) for f in fields(value)}
+
+
+def decode(value: Any) -> Any:
+    """The settings that `encode` wrote."""
+    if isinstance(value, list):
+        return tuple(decode(item) for item in value)
+    if not isinstance(value, dict):
+        return value
+    kind = getattr(import_module(f"bayes_uq.{SETTINGS[value['type']]}"), value["type"])
+    return kind(**{name: decode(item) for name, item in value.items() if name != "type"})
+
+
+def to_bytes(arrays: Weights, metadata: dict[str, str] | None = None) -> bytes:
+    """A safetensors file's contents."""
+    dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    return safetensors.numpy.save(dense, metadata)
+
+
+def read_arrays(path: Path) -> tuple[Weights, dict[str, str]]:
+    """A safetensors file's arrays and metadata."""
+    try:
+        with safe_open(path, framework="numpy") as file:
+            names = file.keys()
+            return {name: jnp.array(file.get_tensor(name)) for name in names}, file.metadata() or {}
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{path} cannot be read as safetensors ({error}).") from None

@@ -1,0 +1,247 @@
+"""`init`, `step` and `finish`: training as pure functions, for any method and any loss."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+from bayes_uq.errors import InputError
+from bayes_uq.layers.dropout import Noise
+from bayes_uq.layers.graph import Weights, split, variables
+from bayes_uq.posteriors.likelihoods import BY_NAME, Likelihood
+from bayes_uq.posteriors.posterior import Posterior
+
+Loss = Likelihood | str | Callable[[Any, PyTree], Float[Array, ""]]
+
+
+class State(NamedTuple):
+    """All that changes in training. With replicas, every array but `step` has them first.
+
+    Attributes:
+        trainable: What the optimiser moves.
+        extra: Whatever else the method carries, such as running moments.
+        buffers: The model's own state, such as batch statistics.
+        step: How many steps have been taken.
+    """
+
+    trainable: PyTree
+    optimizer: PyTree
+    extra: PyTree
+    buffers: Weights
+    key: PRNGKeyArray
+    step: Int[Array, ""]
+
+
+REPLICA_AXES = State(0, 0, 0, 0, 0, None)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """An optax optimiser that equals any other with the same update, so `jit` compiles once."""
+
+    digest: str
+    transformation: optax.GradientTransformationExtraArgs = field(compare=False)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """All that stays fixed in training. Frozen weights enter each step through it, as arguments.
+
+    Attributes:
+        size: `N`, the number of examples, or of target tokens, in the training set.
+        steps: How many steps will be taken.
+    """
+
+    posterior: Posterior
+    size: Float[Array, ""]
+    loss: Any = field(metadata={"static": True})
+    steps: int = field(metadata={"static": True})
+    optimizer: Any = field(default=None, metadata={"static": True})
+
+    def model(self, weights: Weights) -> Any:
+        """The model in training mode, with `weights` over the shared ones.
+
+        Layers with an attribute `fitting` have it set. The model's own dropout stays off.
+        """
+        model = self.posterior.module(weights)
+        modes = {"use_running_average": False} if self.posterior.method.updates_state else {}
+        model.set_attributes(fitting=True, **modes, raise_if_not_found=False)
+        return model
+
+    def score(self, model: Any, batch: PyTree, weights: Weights) -> Float[Array, ""]:
+        """The mean negative log-likelihood of any model. `weights` holds the likelihood's own."""
+        if isinstance(self.loss, Likelihood):
+            return self.loss(model, batch, self.posterior.shared | weights)
+        value = self.loss(model, batch)
+        if jnp.shape(value) != ():
+            raise InputError(f"The loss must be the batch's mean, not of shape {jnp.shape(value)}.")
+        return jnp.asarray(value, jnp.float32)
+
+    def nll(self, weights: Weights, batch: PyTree) -> tuple[Float[Array, ""], Weights]:
+        """The mean negative log-likelihood in training mode, and the buffers after the batch."""
+        model = self.model(weights)
+        value = self.score(model, batch, weights)
+        if not (before := self.buffers()):
+            return value, {}
+        after = split(model)[1]
+        return value, {name: after[name].astype(old.dtype) for name, old in before.items()}
+
+    def buffers(self) -> Weights:
+        """The state that the model updates itself, as it was before training."""
+        posterior = self.posterior
+        names = _buffer_names(posterior.graph) if posterior.method.updates_state else []
+        centre = posterior.shared | posterior.centre if names else {}
+        return {name: centre[name] for name in names}
+
+    def descend(
+        self, state: State, batch: PyTree, key: PRNGKeyArray
+    ) -> tuple[State, Float[Array, ""], PyTree]:
+        """One step of the optimiser on the method's objective, with the loss and its gradient."""
+
+        def objective(trainable: PyTree) -> tuple[Array, Weights]:
+            return self.posterior.method.objective(self, trainable, state, batch, key)
+
+        (loss, buffers), gradient = jax.value_and_grad(objective, has_aux=True)(state.trainable)
+        updates, optimizer = self.optimizer.transformation.update(
+            gradient,
+            state.optimizer,
+            state.trainable,
+            value=loss,
+            grad=gradient,
+            value_fn=lambda trainable: objective(trainable)[0],
+        )
+        trainable = optax.apply_updates(state.trainable, updates)
+        state = state._replace(trainable=trainable, optimizer=optimizer, buffers=buffers)
+        return state, loss, gradient
+
+
+def resolve_loss(loss: Loss) -> Any:
+    """A likelihood from its name; anything else as it is."""
+    if isinstance(loss, str) and loss in BY_NAME:
+        return BY_NAME[loss]()
+    if not callable(loss) or loss in BY_NAME.values():
+        raise InputError(
+            f"The likelihood must be one of {', '.join(BY_NAME)}, by name or called as in "
+            f"bq.categorical(), or a function loss(model, batch); not {loss!r}."
+        )
+    return loss
+
+
+def init(
+    posterior: Posterior,
+    loss: Loss,
+    *,
+    size: float,
+    steps: int,
+    key: PRNGKeyArray,
+    optimizer: optax.GradientTransformation | None = None,
+) -> tuple[Problem, State]:
+    """Set up a training loop of your own; `fit` is the usual one.
+
+    Args:
+        loss: A likelihood, or `loss(model, batch)` giving a batch's mean negative log-likelihood.
+        size: How many of the things that this mean runs over are in the whole training set.
+        steps: How many steps will be taken, which schedules and samplers need to know.
+
+    Example:
+        >>> import bayes_uq as bq
+        >>> posterior = bq.wrap(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), bq.deep_ensemble(2))
+        >>> loss = lambda model, x: jnp.mean((model(x) - 3) ** 2)
+        >>> problem, state = bq.init(
+        ...     posterior, loss, size=1, steps=1, key=jax.random.key(0), optimizer=optax.sgd(0.25)
+        ... )
+        >>> state, _ = bq.step(problem, state, jnp.ones((1, 1)))
+        >>> print(f"{bq.finish(problem, state)(jnp.ones(1))[0]:.2f}")
+        3.00
+    """
+    if not isinstance(posterior, Posterior):
+        raise InputError("Training takes a posterior. Make one with bq.wrap(model, method).")
+    if not size > 0 or steps < 0:
+        raise InputError(f"There is nothing to fit with {size} targets and {steps} steps.")
+    loss = resolve_loss(loss)
+    if isinstance(loss, Likelihood):
+        new = {name: w for name, w in loss.initial().items() if name not in posterior.shared}
+        posterior = replace(posterior.updated(shared=new), likelihood=loss)
+    problem = Problem(posterior, jnp.float32(size), loss, steps)
+    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.wrap_key_data(key)
+    chosen = posterior.method.optimizer(posterior, steps) if optimizer is None else optimizer
+    trainable, _ = _start.eval_shape(problem, key, 0)
+    problem = replace(problem, optimizer=_identify(chosen, trainable))
+    return problem, _first_state(problem, key)
+
+
+@jax.jit
+def step(problem: Problem, state: State, batch: PyTree) -> tuple[State, Float[Array, ""]]:
+    """One step on one batch, and the loss before it, averaged over any replicas."""
+    return advance(problem, state, batch, batch_axis=None)
+
+
+def finish(problem: Problem, state: State, batches: Iterable[PyTree] = ()) -> Posterior:
+    """The fitted posterior. Methods that end with a pass over the data need its `batches`."""
+    method = problem.posterior.method
+    key = jax.random.fold_in(state.key.reshape(-1)[0], problem.steps + 1)
+    return method.finish(problem, method.collect(problem, state), batches, key)
+
+
+def advance(
+    problem: Problem, state: State, batch: PyTree, *, batch_axis: int | None
+) -> tuple[State, Float[Array, ""]]:
+    """`step`, where with `batch_axis=0` each replica has a batch of its own."""
+    method = problem.posterior.method
+
+    def update(state: State, batch: PyTree) -> tuple[State, Array]:
+        return method.update(problem, state, batch, jax.random.fold_in(state.key, state.step))
+
+    if method.replicas is not None:
+        update = jax.vmap(update, (REPLICA_AXES, batch_axis), (REPLICA_AXES, 0))
+    state, loss = update(state, batch)
+    return state._replace(step=state.step + 1), loss.mean()
+
+
+@jax.jit
+def _start(problem: Problem, key: PRNGKeyArray, replica: Int[Array, ""]) -> tuple[PyTree, PyTree]:
+    return problem.posterior.method.start(problem, key, replica)
+
+
+@jax.jit
+def _first_state(problem: Problem, key: PRNGKeyArray) -> State:
+    def first(replica: Int[Array, ""]) -> State:
+        start_key, step_key = jax.random.split(jax.random.fold_in(key, replica))
+        trainable, extra = problem.posterior.method.start(problem, start_key, replica)
+        optimizer = problem.optimizer.transformation.init(trainable)
+        return State(trainable, optimizer, extra, problem.buffers(), step_key, jnp.int32(0))
+
+    replicas = problem.posterior.method.replicas
+    if replicas is None:
+        return first(jnp.int32(0))
+    return jax.vmap(first, out_axes=REPLICA_AXES)(jnp.arange(replicas))
+
+
+def _identify(optimizer: optax.GradientTransformation, trainable: PyTree) -> Optimizer:
+    """Each `optax.adam(...)` is a new closure, so optimisers are told apart by their program."""
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise InputError(f"The optimizer must be like optax.adam(1e-3), not {optimizer!r}.")
+    optimizer = optax.with_extra_args_support(optimizer)
+
+    def program(trainable: PyTree, state: PyTree, value: Array) -> PyTree:
+        update = partial(optimizer.update, value=value, grad=trainable, value_fn=optax.tree.sum)
+        return optimizer.init(trainable), update(trainable, state, trainable)
+
+    state = jax.eval_shape(optimizer.init, trainable)
+    text = jax.jit(program).lower(trainable, state, jnp.float32(0)).as_text()
+    return Optimizer(hashlib.sha256(text.encode()).hexdigest(), optimizer)
+
+
+@lru_cache(maxsize=64)
+def _buffer_names(graph: Any) -> list[str]:
+    fixed = (nnx.Param, nnx.RngState, Noise)
+    return [name for name, v in variables(graph.outline()).items() if not isinstance(v, fixed)]
