@@ -1,3 +1,6 @@
+from .api.loading import load as load
+from .api.scoring import generate as generate
+from .api.scoring import score as score
 from .errors import InputError as InputError
 from .measures.decomposition import decompose as decompose
 from .measures.decomposition import decompose_bernoulli as decompose_bernoulli

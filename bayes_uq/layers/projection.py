@@ -13,7 +13,9 @@ class Projection(nnx.Module):
     are what reach the fast bfloat16 kernels; `nnx.Linear` in bfloat16 is several times slower.
     """
 
-    def __init__(self, in_features: int, out_features: int, *, use_bias: bool, rngs: nnx.Rngs):
+    def __init__(
+        self, in_features: int, out_features: int, *, use_bias: bool, rngs: nnx.Rngs
+    ) -> None:
         self.in_features, self.out_features = in_features, out_features
         initialise = nnx.initializers.lecun_normal(in_axis=1, out_axis=0)
         self.kernel = nnx.Param(initialise(rngs.params(), (out_features, in_features)))

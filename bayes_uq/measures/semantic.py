@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from bayes_uq.measures.decomposition import non_negative
+from bayes_uq.measures.decomposition import Decomposition, decompose, non_negative
 
 
 @jax.jit
@@ -46,3 +46,34 @@ def discrete_semantic_entropy(clusters: Int[ArrayLike, "*batch samples"]) -> Flo
     others = (clusters.shape[-1] - sizes).astype(jnp.float32)
     # Sorted, so that equal cluster sizes tie exactly in whatever order the samples came.
     return jnp.sort(jnp.log1p(others / sizes)).mean(-1)
+
+
+@jax.jit
+def decompose_meanings(
+    log_likelihoods: Float[ArrayLike, "members samples"], clusters: Int[ArrayLike, " samples"]
+) -> Decomposition:
+    r"""Split the entropy over meanings into an aleatoric and an epistemic part, in nats.
+
+    Every member draws equally many samples, and every member scores them all. The pool is then a
+    sample from the mixture $q = \tfrac1M \sum_m p_m$, and importance weights give each member's
+    distribution over meanings:
+
+    $$ \hat p_m(c) \propto \sum_{i \in c} p_m(y_i) / q(y_i) $$
+
+    `decompose` splits those. Identical members have equal weights, and so no epistemic part,
+    whichever of them happened to draw what.
+
+    Args:
+        log_likelihoods: Of whole samples, drawn at temperature 1. Keep duplicates.
+        clusters: Equal for samples that share a meaning, and from 0 to `samples - 1`.
+
+    Example:
+        >>> likelihoods = jnp.array([[0.9, 0.1], [0.1, 0.9]])
+        >>> u = decompose_meanings(jnp.log(likelihoods), jnp.array([0, 1]))
+        >>> print(f"{u.total:.4f} = {u.aleatoric:.4f} + {u.epistemic:.4f}")
+        0.6931 = 0.3251 + 0.3681
+    """
+    log_weights = jax.nn.log_softmax(jnp.asarray(log_likelihoods, jnp.float32), axis=0)
+    clusters = jnp.asarray(clusters)
+    belongs = clusters == jnp.arange(len(clusters))[:, None]
+    return decompose(jax.nn.logsumexp(jnp.where(belongs, log_weights[:, None], -jnp.inf), -1))

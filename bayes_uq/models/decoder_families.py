@@ -140,8 +140,13 @@ FAMILIES = {
 }
 
 
-def load_decoder(checkpoint: Checkpoint, dtype: DTypeLike = jnp.float32) -> Decoder:
-    """The causal language model in a checkpoint, with weights in `dtype`.
+def load_decoder(
+    checkpoint: Checkpoint,
+    dtype: DTypeLike = jnp.float32,
+    *,
+    build: Callable[..., Decoder] = Decoder,
+) -> Any:
+    """The causal language model in a checkpoint, made by `build`, with weights in `dtype`.
 
     Example:
         >>> from bayes_uq.models.checkpoint import open_checkpoint
@@ -157,7 +162,7 @@ def load_decoder(checkpoint: Checkpoint, dtype: DTypeLike = jnp.float32) -> Deco
         config = family.config(checkpoint.config)
     except KeyError as option:
         raise InputError(f"The config.json of {checkpoint.name} lacks {option}.") from option
-    abstract = nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0)))
+    abstract = nnx.eval_shape(lambda: build(config, rngs=nnx.Rngs(0)))
     return fill(abstract, partial(_fetch, checkpoint, family), dtype)
 
 

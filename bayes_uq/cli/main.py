@@ -1,0 +1,41 @@
+"""The entry point. Commands import JAX only once they run, so `--help` is quick."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from bayes_uq.cli import methods, score
+from bayes_uq.cli.terminal import report
+from bayes_uq.errors import InputError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command. The status is 0 when done, 2 for bad arguments or input, and otherwise 1."""
+    parser = argparse.ArgumentParser(
+        prog="bayes-uq", description="How far to trust a language model's answer, and why."
+    )
+    parser.add_argument("--version", action="version", version=version("bayes-uq"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (score, methods):
+        name, summary = command.__name__.rpartition(".")[2], command.__doc__
+        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    parsed = parser.parse_args(arguments)
+    try:
+        return parsed.run(parsed)
+    except InputError as error:
+        report(f"error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        resumable = getattr(parsed, "out", None)
+        report("Interrupted. The same command resumes." if resumable else "Interrupted.")
+        return 1
+    except BrokenPipeError:  # as in `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        report(f"error: {error}")
+        return 1

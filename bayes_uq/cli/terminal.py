@@ -1,0 +1,49 @@
+"""Writing to the terminal. Users' and models' text is never read as markup or control codes."""
+
+import json
+import re
+import sys
+from typing import Any
+
+from rich import progress
+from rich.console import Console
+from rich.text import Text
+
+# Control characters and those that reorder text.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Text on one line, with anything that a terminal would obey spelled out."""
+    return Text(_UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text), style)
+
+
+def report(message: str, console: Console | None = None) -> None:
+    """A line on stderr."""
+    (console or Console(stderr=True)).print(plain(message), soft_wrap=True)
+
+
+def print_json(value: Any) -> None:
+    """A line of JSON on stdout, in UTF-8 whatever the locale."""
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    sys.stdout.buffer.write(f"{text}\n".encode(errors="replace"))
+    sys.stdout.buffer.flush()
+
+
+def progress_bar() -> progress.Progress:
+    """A bar with the time left, on stderr if that is a terminal."""
+    console = Console(stderr=True)
+    return progress.Progress(
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("left"),
+        progress.TimeRemainingColumn(),
+        console=console,
+        disable=not console.is_terminal,
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),  # so that a table scrolls above the bar
+        refresh_per_second=2,
+        speed_estimate_period=120,
+    )

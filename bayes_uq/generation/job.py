@@ -1,0 +1,164 @@
+"""A request in progress: its prompt, and the tree of its continuations.
+
+Continuations that are still identical sit on one node, so each distinct token is computed once.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from bayes_uq.generation.attention import Span
+from bayes_uq.generation.readout import GREEDY, SAMPLE
+from bayes_uq.generation.requests import Completion, Continuation, Request
+from bayes_uq.generation.slots import Slots
+from bayes_uq.models.language_model import LanguageModel
+
+
+class Strand:
+    """One continuation, and what is known so far of its tokens."""
+
+    def __init__(self, continuation: Continuation, members: int) -> None:
+        self.continuation = continuation
+        self.ids: list[int] = []
+        self.log_probs: list[Float[np.ndarray, " members"]] = []
+        self.entropies: list[float] = []
+        self.uncertainty: list[Float[np.ndarray, "3"]] = []
+        self.log_likelihood = np.zeros(members)
+        self.truncated = False
+        self.random = (
+            None if continuation.seed is None else np.random.default_rng(continuation.seed)
+        )
+
+
+@dataclass(slots=True)
+class Node:
+    """A token to feed to the model, and the strands that need what the model says after it."""
+
+    token: int
+    parent: "Node | None"
+    strands: list[Strand] = field(default_factory=list)
+    children: dict[int, "Node"] = field(default_factory=dict)
+    lineage: tuple[int, ...] = ()  # where it and its ancestors stand in `Job.slots`, once fed
+
+
+class Want(NamedTuple):
+    """A strand's need for the token after a node, which is at `row` of the current step."""
+
+    row: int
+    job: "Job"
+    node: Node
+    strand: Strand
+
+    def pick(self) -> tuple[int, int, Sequence[float]]:
+        """The member, token and uniforms of `Picks`. It uses up the strand's random numbers."""
+        continuation, random = self.strand.continuation, self.strand.random
+        if continuation.given is not None:
+            return continuation.member, continuation.given[len(self.node.lineage) - 1], (0, 0)
+        if random is None:
+            return continuation.member, GREEDY, (0, 0)
+        return continuation.member, SAMPLE, random.random(2).tolist()
+
+
+class Job:
+    """The tree's root is the prompt's last token, since its output starts every continuation.
+
+    Attributes:
+        slots: Those of the prompt before the root, then those of the nodes fed so far.
+        fed: How much of the prompt before the root is in the cache.
+        worst_case: The most nodes that the tree can come to have.
+    """
+
+    def __init__(self, request: Request, model: LanguageModel, members: int) -> None:
+        self.request, self._model = request, model
+        self.stem = request.prompt[:-1] if request.continuations else ()
+        self.strands = [Strand(continuation, members) for continuation in request.continuations]
+        self.slots: list[int] = []
+        self.fed = 0
+        self.waiting: deque[Node] = deque()
+        self.worst_case = sum(
+            len(c.given or ()) or request.max_new_tokens for c in request.continuations
+        )
+        # A stop string spans no more tokens than it has bytes.
+        self._stop_window = max((len(stop.encode()) + 1 for stop in request.stop), default=0)
+        if self.strands:
+            root = Node(request.prompt[-1], None, list(self.strands))
+            self.waiting.append(root)
+            for strand in self.strands:  # given tokens need not wait for one another
+                node = root
+                for token in (strand.continuation.given or ())[:-1]:
+                    node = self._extend(node, token, strand)
+
+    @property
+    def nodes(self) -> int:
+        """How many nodes have been fed."""
+        return len(self.slots) - len(self.stem)
+
+    @property
+    def pending(self) -> int:
+        """How many tokens could be fed now. Between steps, 0 means finished."""
+        return len(self.stem) - self.fed + len(self.waiting)
+
+    def feed(
+        self, room: int, pool: Slots, tokens: list[tuple[int, int, int]], wants: list[Want]
+    ) -> Span:
+        """Add up to `room` of (id, position, slot) to a step's `tokens`, and their `wants`."""
+        stem, start = len(self.stem), self.fed
+        self.fed = min(stem, start + room)
+        tokens += [(self.stem[i], i, self.slots[i]) for i in range(start, self.fed)]
+        prefilled = self.fed - start
+        count = min(room - prefilled, len(self.waiting), pool.free)
+        visible = np.zeros((prefilled + count, len(self.slots) + count), bool)
+        visible[:prefilled, :stem] = np.arange(stem) <= np.arange(start, self.fed)[:, None]
+        visible[prefilled:, :stem] = True
+        for sees in visible[prefilled:]:
+            node = self.waiting.popleft()
+            node.lineage = (*(node.parent.lineage if node.parent else ()), len(self.slots))
+            sees[list(node.lineage)] = True
+            self.slots.append(pool.take())
+            wants += [Want(len(tokens), self, node, strand) for strand in node.strands]
+            tokens.append((node.token, stem + len(node.lineage) - 1, self.slots[-1]))
+        return Span(np.array(self.slots, np.int32), visible)
+
+    def advance(self, node: Node, strand: Strand, token: int) -> None:
+        """Append the token that a strand got after `node`, and queue it unless that ends it."""
+        strand.ids.append(token)
+        if strand.continuation.given is not None or self._ends(strand.ids):
+            return
+        strand.truncated = len(strand.ids) >= self.request.max_new_tokens
+        if not strand.truncated:
+            self._extend(node, token, strand)
+
+    def completions(self) -> Iterator[Completion]:
+        """The finished continuations, in the request's order."""
+        for strand in self.strands:
+            ids = tuple(strand.ids)
+            text = self._model.tokenizer.decode(ids[: len(ids) - (ids[-1] in self._model.end_ids)])
+            cut = min((text.find(stop) for stop in self.request.stop if stop in text), default=None)
+            yield Completion(
+                text[:cut].strip(),
+                ids,
+                np.stack(strand.log_probs, -1),
+                np.array(strand.entropies, np.float32),
+                strand.truncated,
+                np.stack(strand.uncertainty, -1) if strand.continuation.decompose else None,
+            )
+
+    def _extend(self, node: Node, token: int, strand: Strand) -> Node:
+        child = node.children.get(token)
+        if child is None or child.lineage:  # one that was fed already has no output to share
+            child = node.children[token] = Node(token, node)
+            self.waiting.append(child)
+        child.strands.append(strand)
+        return child
+
+    def _ends(self, ids: list[int]) -> bool:
+        if ids[-1] in self._model.end_ids:
+            return True
+        if not self.request.stop:
+            return False
+        tail = self._model.tokenizer.decode(ids[-self._stop_window :])
+        return any(stop in tail for stop in self.request.stop)

@@ -1,0 +1,78 @@
+"""The options of generation. It imports no array library, so that `--help` can show defaults."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from bayes_uq.errors import InputError
+
+DEFAULT_SAMPLES = 10
+MAX_SAMPLES = 1000
+MAX_MEMBERS = 256
+DEFAULT_SYSTEM = "Answer with a short phrase, not a sentence."
+
+
+def check_count(name: str, value: Any, least: int, most: float = math.inf) -> None:
+    """Refuse what is not a whole number in a range."""
+    if not (hasattr(value, "__index__") and least <= value <= most):
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise InputError(f"{name} must be a whole number {bounds}, not {value!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How tokens are drawn: temperature, then top-k, then top-p, the order `transformers` uses."""
+
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 < self.temperature < math.inf:
+            raise InputError(
+                f"temperature must be above 0, not {self.temperature}. It applies to the samples; "
+                "the answer is always greedy."
+            )
+        if self.top_k is not None:
+            check_count("top_k", self.top_k, 1, 2**24)
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Sampling):
+    """What to generate for each row.
+
+    Attributes:
+        samples: How many to draw beside the greedy answer.
+        members: How many to draw from a posterior: by default all of an ensemble's, or 8.
+        max_new_tokens: An answer that reaches this limit is marked `truncated`.
+        stop: Strings that end an answer, besides the model's end token.
+        system: The system message. By default a `question` gets one that asks for a short answer.
+        seed: With the row's `id`, or else its prompt, this decides every random number.
+    """
+
+    samples: int | None = None
+    members: int | None = None
+    max_new_tokens: int = 32
+    stop: tuple[str, ...] = ()
+    system: str | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.samples is not None:
+            check_count("samples", self.samples, 0, MAX_SAMPLES)
+        if self.members is not None:
+            check_count("members", self.members, 1, MAX_MEMBERS)
+        check_count("max_new_tokens", self.max_new_tokens, 1)
+        check_count("seed", self.seed, 0, 2**32 - 1)
+        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+        if not all(isinstance(text, str) and text for text in stop):
+            raise InputError(f"Each stop string must be text that is not empty, not {stop!r}.")
+        object.__setattr__(self, "stop", stop)
+
+    @property
+    def sampling(self) -> Sampling:
+        """The part that compiled programs depend on."""
+        return Sampling(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p)

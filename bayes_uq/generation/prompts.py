@@ -1,0 +1,103 @@
+"""From a row to the tokens that the model continues, and from given text to a continuation."""
+
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+from bayes_uq.errors import InputError
+from bayes_uq.generation.options import DEFAULT_SYSTEM, Options
+from bayes_uq.generation.requests import Continuation, Request
+from bayes_uq.models.language_model import LanguageModel
+from bayes_uq.records.rows import Row
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A row, ready to be continued.
+
+    Attributes:
+        text: What a continuation follows directly; `None` after a chat template.
+        seed: From the run's seed and the row alone, so that its place in a file plays no part.
+    """
+
+    model: LanguageModel
+    ids: tuple[int, ...]
+    text: str | None
+    stop: tuple[str, ...]
+    max_new_tokens: int
+    seed: tuple[int, ...]
+
+    def request(self, *continuations: Continuation) -> Request:
+        """The request for these continuations."""
+        return Request(self.ids, continuations, self.max_new_tokens, self.stop)
+
+    def draws(self, count: int, *, members: int | None = None) -> list[Continuation]:
+        """Samples from the centre or, with other random numbers, from each member in turn."""
+        return [
+            Continuation(seed=(*self.seed, members or 0, number), member=number % (members or 1))
+            for number in range(count)
+        ]
+
+    def given(self, text: str, *, ended: bool = True) -> Continuation:
+        """Text made elsewhere, in the tokens that the model would write it with and then stop."""
+        encode, end = self.model.tokenizer.encode_plain, list(self.model.end_ids[:1])
+        if self.text is None:
+            ids = encode(text)
+        else:
+            if text[:1].strip() and self.text[-1:].strip():
+                text = f" {text}"  # answers are reported without the space after "Answer:"
+            if self.stop and ended:
+                text, end = text + self.stop[0], []
+            before, both = encode(self.text), encode(self.text + text)
+            ids = both[len(before) :] if both[: len(before)] == before else encode(text)
+        ids += end if ended else []
+        if not ids:
+            raise InputError("The given text is empty, and the model has no end token to score.")
+        _check_fits(self.model, [*self.ids, *ids], "The prompt and the given text take", spare=0)
+        return Continuation(given=tuple(ids))
+
+
+def make_prompt(model: LanguageModel, row: Row, options: Options) -> Prompt:
+    """The prompt for a checked row. One that is empty or too long raises `InputError`."""
+    tokenizer, text, stop = model.tokenizer, None, options.stop
+    field = next(name for name in ("prompt", "messages", "question") if name in row)
+    if not (row[field][-1]["content"] if field == "messages" else row[field]).strip():
+        raise InputError(f"The {'last message' if field == 'messages' else field} is empty.")
+    if field == "prompt":
+        text = row["prompt"]
+        ids = tokenizer.encode(text)
+    elif field == "messages":
+        ids = tokenizer.encode_chat(_with_system(row["messages"], options.system))
+    else:
+        system = DEFAULT_SYSTEM if options.system is None else options.system
+        context, question = row.get("context", "").strip(), row["question"].strip()
+        if tokenizer.has_chat_template:
+            content = f"{context}\n\nQuestion: {question}" if context else question
+            ids = tokenizer.encode_chat(
+                _with_system([{"role": "user", "content": content}], system)
+            )
+        else:  # a base model continues a quiz, and the line's end is the answer's
+            text = "\n".join(filter(None, [system, context, f"Question: {question}\nAnswer:"]))
+            ids, stop = tokenizer.encode_texts([text])[0].ids, stop or ("\n",)
+    _check_fits(model, ids, "The prompt takes", spare=1)
+    identity = zlib.crc32(str(row.get("id", ids)).encode(errors="replace"))
+    limit = min(options.max_new_tokens, model.config.max_length - len(ids))
+    return Prompt(model, tuple(ids), text, stop, limit, (options.seed, identity))
+
+
+def _with_system(messages: list[dict[str, Any]], system: str | None) -> list[dict[str, Any]]:
+    if not system or messages[0]["role"] == "system":
+        return messages
+    return [{"role": "system", "content": system}, *messages]
+
+
+def _check_fits(model: LanguageModel, ids: list[int], subject: str, *, spare: int) -> None:
+    if not ids:
+        raise InputError("The prompt has no tokens.")
+    if len(ids) + spare > model.config.max_length:
+        raise InputError(
+            f"{subject} {len(ids)} tokens, and the model's context holds "
+            f"{model.config.max_length}, the answer included. Shorten it."
+        )
+    if max(ids) >= model.config.vocab_size:  # JAX would clamp the index without a word
+        raise InputError(f"The tokeniser gave id {max(ids)}, which the model has no embedding for.")

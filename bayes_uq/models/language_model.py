@@ -1,0 +1,42 @@
+"""A decoder together with what turns text into its tokens and back."""
+
+from functools import partial
+from pathlib import Path
+
+from flax import nnx
+
+from bayes_uq.models.checkpoint import Checkpoint, choose_dtype, open_checkpoint
+from bayes_uq.models.decoder import Decoder, DecoderConfig
+from bayes_uq.models.decoder_families import load_decoder
+from bayes_uq.models.tokenizer import load_tokenizer
+
+
+class LanguageModel(Decoder):
+    """A pretrained decoder. It is an NNX module, so `wrap` takes it like any other.
+
+    Attributes:
+        name: The hub id or folder that it came from.
+        fingerprint: Identifies the checkpoint's weights and config.
+        tokenizer: With the model's chat template, if it has one.
+        end_ids: The tokens that end a reply; the first is the one that ends a given text.
+    """
+
+    def __init__(self, config: DecoderConfig, *, checkpoint: Checkpoint, rngs: nnx.Rngs) -> None:
+        super().__init__(config, rngs=rngs)
+        self.name, self.fingerprint = checkpoint.name, checkpoint.fingerprint
+        self.tokenizer = load_tokenizer(checkpoint)
+        ends = [self.tokenizer.eos_id]
+        for settings in (checkpoint.generation_config, checkpoint.config):
+            listed = settings.get("eos_token_id")
+            ends += listed if isinstance(listed, list) else [listed]
+        self.end_ids = tuple(dict.fromkeys(end for end in ends if end is not None))
+
+    def __repr__(self) -> str:
+        return f"LanguageModel({self.name!r}, {self.embed.tokens.dtype})"
+
+
+def load_language_model(name: str | Path, *, dtype: str | None = None) -> LanguageModel:
+    """The language model at a hub id or in a folder."""
+    checkpoint = open_checkpoint(name)
+    build = partial(LanguageModel, checkpoint=checkpoint)
+    return load_decoder(checkpoint, choose_dtype(dtype), build=build)
