@@ -1,0 +1,1 @@
+"""Reproductions and benchmarks. Run one as `python -m experiments.NAME --help`."""

@@ -1,0 +1,13 @@
+import jax
+import pytest
+
+from bayes_uq.api.loading import load
+
+# The models are tiny, so nearly all of the time goes into compiling.
+jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(scope="session")
+def lm():
+    """A random two-layer chat model with a context of 256 tokens."""
+    return load("tests/data/checkpoints/smollm2", dtype="float32")
