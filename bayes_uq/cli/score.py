@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from bayes_uq.cli.terminal import plain, print_json, progress_bar, report
-from bayes_uq.generation.options import DEFAULT_SAMPLES, DEFAULT_SYSTEM
+from bayes_uq.generation.options import DEFAULT_SAMPLES
 from bayes_uq.scoring.settings import DEFAULT_MODEL, NLI_INPUTS, Settings
 
 _HEADLINE = ("semantic_entropy", "total", "aleatoric", "epistemic")
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--samples", type=int, metavar="N", help=f"beside the answer; default: {DEFAULT_SAMPLES}")
     add("--max-new-tokens", type=int, metavar="N", help=f"default: {default.max_new_tokens}")
     add("--stop", type=_unescape, action="append", metavar="TEXT", help=r"ends an answer; \n works")
-    add("--system", metavar="TEXT", help=f"default for questions: {DEFAULT_SYSTEM!r}")
+    add("--system", metavar="TEXT", help="replaces the default, which asks for a short answer")
     add("--temperature", type=float, metavar="T", help="of the samples; default: 1")
     add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens; default: all")
     add("--top-p", type=float, metavar="P", help="sample from this much probability; default: 1")
@@ -61,7 +61,6 @@ def run(arguments: argparse.Namespace) -> int:
         if job.done:
             report(f"{job.done} of {job.rows} rows are in {arguments.out} already.", bar.console)
         task = bar.add_task("Scoring", total=job.rows, completed=job.done)
-        began = logged = time.monotonic()
         for number, record in enumerate(job.records, 1):
             if arguments.out is None and sys.stdout.isatty():
                 Console().print(_table_row(record, settings.scores, header=number == 1))
@@ -73,11 +72,13 @@ def run(arguments: argparse.Namespace) -> int:
             if "errors" in record and counts["faulty"] <= _NAMED_ROWS:
                 name = f" (id {record['id']!r})" if "id" in record else ""
                 report(f"Row {number}{name}: {next(iter(record['errors'].values()))}", bar.console)
+            if number == job.done + 1:  # loading and compiling say nothing about the time left
+                began = logged = time.monotonic()
             if number > job.done:
                 bar.advance(task)
                 if bar.disable and time.monotonic() > logged + _LOG_SECONDS:
                     logged = time.monotonic()
-                    left = (logged - began) * (job.rows - number) / (number - job.done)
+                    left = (logged - began) * (job.rows - number) / (number - job.done - 1)
                     report(f"{number} of {job.rows} rows, about {left:.0f} s left.")
     _summarise(job.rows, counts, arguments.out)
     return 1 if counts["unanswered"] else 0

@@ -9,7 +9,6 @@ from bayes_uq.errors import InputError
 DEFAULT_SAMPLES = 10
 MAX_SAMPLES = 1000
 MAX_MEMBERS = 256
-DEFAULT_SYSTEM = "Answer with a short phrase, not a sentence."
 
 
 def check_count(name: str, value: Any, least: int, most: float = math.inf) -> None:
@@ -48,7 +47,8 @@ class Options(Sampling):
         members: How many to draw from a posterior: by default all of an ensemble's, or 8.
         max_new_tokens: An answer that reaches this limit is marked `truncated`.
         stop: Strings that end an answer, besides the model's end token.
-        system: The system message. By default a `question` gets one that asks for a short answer.
+        system: The system message. It replaces the instruction and the worked examples that ask
+            for a short answer to a `question`.
         seed: With the row's `id`, or else its prompt, this decides every random number.
     """
 

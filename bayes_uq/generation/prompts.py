@@ -1,14 +1,30 @@
 """From a row to the tokens that the model continues, and from given text to a continuation."""
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 from bayes_uq.errors import InputError
-from bayes_uq.generation.options import DEFAULT_SYSTEM, Options
+from bayes_uq.generation.options import Options
 from bayes_uq.generation.requests import Continuation, Request
 from bayes_uq.models.language_model import LanguageModel
+from bayes_uq.models.tokenizer import Tokenizer
 from bayes_uq.records.rows import Row
+
+# Small models answer briefly only when shown how. The engine prefills this once for all rows.
+_SYSTEM = "Answer each question with just the answer, in as few words as possible."
+_EXAMPLES = (
+    {
+        "context": "Marie Curie was born in Warsaw in 1867 and later moved to Paris.",
+        "question": "Where was Curie born?",
+        "answer": "Warsaw",
+    },
+    {"question": "What is the capital of Italy?", "answer": "Rome"},
+    {"question": "Who painted the Mona Lisa?", "answer": "Leonardo da Vinci"},
+    {"question": "Which gas do plants take in?", "answer": "carbon dioxide"},
+)
 
 
 @dataclass(frozen=True)
@@ -69,20 +85,36 @@ def make_prompt(model: LanguageModel, row: Row, options: Options) -> Prompt:
     elif field == "messages":
         ids = tokenizer.encode_chat(_with_system(row["messages"], options.system))
     else:
-        system = DEFAULT_SYSTEM if options.system is None else options.system
-        context, question = row.get("context", "").strip(), row["question"].strip()
-        if tokenizer.has_chat_template:
-            content = f"{context}\n\nQuestion: {question}" if context else question
-            ids = tokenizer.encode_chat(
-                _with_system([{"role": "user", "content": content}], system)
-            )
-        else:  # a base model continues a quiz, and the line's end is the answer's
-            text = "\n".join(filter(None, [system, context, f"Question: {question}\nAnswer:"]))
-            ids, stop = tokenizer.encode_texts([text])[0].ids, stop or ("\n",)
+        text, ids = _pose(tokenizer, row, options.system, examples=_EXAMPLES)
+        if len(ids) + options.max_new_tokens > model.config.max_length:
+            text, ids = _pose(tokenizer, row, options.system, examples=())  # ours can give way
+        if text is not None:
+            stop = stop or ("\n",)
     _check_fits(model, ids, "The prompt takes", spare=1)
     identity = zlib.crc32(str(row.get("id", ids)).encode(errors="replace"))
     limit = min(options.max_new_tokens, model.config.max_length - len(ids))
     return Prompt(model, tuple(ids), text, stop, limit, (options.seed, identity))
+
+
+def _pose(
+    tokenizer: Tokenizer, row: Row, system: str | None, *, examples: Sequence[Row]
+) -> tuple[str | None, list[int]]:
+    """A question as a chat or, for a base model, as the text of a quiz that it can continue."""
+    if system is None:
+        system, turns = _SYSTEM, [turn for e in examples for turn in (_ask(e), e["answer"])]
+    else:
+        turns = []
+    if not tokenizer.has_chat_template:
+        solved = [f"{q}\nAnswer: {a}" for q, a in zip(turns[::2], turns[1::2], strict=True)]
+        text = "\n".join(filter(None, [system, *solved, _ask(row), "Answer:"]))
+        return text, tokenizer.encode_texts([text])[0].ids
+    turns.append(_ask(row) if turns or row.get("context") else row["question"].strip())
+    messages = [{"role": r, "content": c} for r, c in zip(cycle(["user", "assistant"]), turns)]
+    return None, tokenizer.encode_chat(_with_system(messages, system))
+
+
+def _ask(row: Row) -> str:
+    return f"{row.get('context', '').strip()}\n\nQuestion: {row['question'].strip()}".lstrip()
 
 
 def _with_system(messages: list[dict[str, Any]], system: str | None) -> list[dict[str, Any]]:
