@@ -7,9 +7,11 @@ from .measures.decomposition import decompose_bernoulli as decompose_bernoulli
 from .measures.decomposition import decompose_variance as decompose_variance
 from .measures.sequences import decompose_sequence as decompose_sequence
 from .measures.sequences import decompose_tokens as decompose_tokens
+from .models.language_model import LanguageModel as LanguageModel
 from .posteriors.batch_ensemble import batch_ensemble as batch_ensemble
 from .posteriors.deep_ensemble import deep_ensemble as deep_ensemble
 from .posteriors.deep_ensemble import ensemble_of as ensemble_of
+from .posteriors.deep_gp import deep_gp as deep_gp
 from .posteriors.fitting import fit as fit
 from .posteriors.likelihoods import bernoulli as bernoulli
 from .posteriors.likelihoods import categorical as categorical
@@ -26,6 +28,7 @@ from .posteriors.regression import predict_gaussian as predict_gaussian
 from .posteriors.saving import load_posterior as load_posterior
 from .posteriors.saving import posterior_info as posterior_info
 from .posteriors.saving import save_posterior as save_posterior
+from .posteriors.sngp import sngp as sngp
 from .posteriors.swag import swag as swag
 from .posteriors.training import finish as finish
 from .posteriors.training import init as init

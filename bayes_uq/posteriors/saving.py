@@ -31,10 +31,12 @@ SETTINGS = {
     "Bernoulli": "posteriors.likelihoods",
     "Categorical": "posteriors.likelihoods",
     "DeepEnsemble": "posteriors.deep_ensemble",
+    "DeepGP": "posteriors.deep_gp",
     "Gaussian": "posteriors.likelihoods",
     "MCDropout": "posteriors.mc_dropout",
     "MCMC": "posteriors.mcmc",
     "Paths": "layers.select",
+    "SNGP": "posteriors.sngp",
     "SWAG": "posteriors.swag",
     "Unsaved": "posteriors.saving",
 }

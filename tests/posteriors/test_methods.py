@@ -10,6 +10,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import bayes_uq as bq
 from tests.posteriors.conjugate import COVARIANCE, KEY, MEAN, X, Y, fit_line, kernels
+from tests.posteriors.gp_oracles import (
+    sngp_is_regression_on_its_features,
+    sparse_gp_is_the_exact_gp,
+)
 from tests.transformer import Transformer
 
 
@@ -62,6 +66,8 @@ ORACLES = {
     "deep_ensemble": members_reach_the_mode,
     "batch_ensemble": fast_weights_reach_least_squares,
     "swag": swag_has_the_moments_of_its_path,
+    "deep_gp": sparse_gp_is_the_exact_gp,
+    "sngp": sngp_is_regression_on_its_features,
     "sgld": samples_the_posterior(bq.mcmc("sgld", draws=500, step_size=0.03), steps=40_000),
     "sghmc": samples_the_posterior(bq.mcmc("sghmc", draws=500, step_size=0.01), steps=20_000),
     "cyclical": samples_the_posterior(
@@ -75,6 +81,8 @@ METHODS = {
     "deep_ensemble": bq.deep_ensemble(2, rank=2, where="query", bagging=True, adversarial=0.01),
     "batch_ensemble": bq.batch_ensemble(2, rank=2, where="attention.out"),
     "swag": bq.swag(where=["head", "norm"]),
+    "deep_gp": bq.deep_gp(inducing=8, width=4, rank=2, where="value"),
+    "sngp": bq.sngp(features=32, bound=1.5, bounded=["attention.out", "mlp"]),
     "sghmc": bq.mcmc(on="rank_one", where="value", draws=4),
     "nuts": bq.mcmc("nuts", chains=1, draws=50, warmup=50),
 }
