@@ -23,7 +23,7 @@ def load(name: str | Path = DEFAULT_MODEL, *, dtype: str | None = None) -> Langu
     """A language model, from a hub id or a folder of safetensors.
 
     `dtype` is "float32" or "bfloat16"; by default bfloat16 where the hardware multiplies it
-    natively. Unless JAX has a compilation cache already, it is given one in the user's cache folder.
+    natively. Unless JAX has a compilation cache, it is given one in the user's cache folder.
 
     Example:
         >>> load("tests/data/checkpoints/smollm2", dtype="float32")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -78,11 +79,11 @@ def score_stream(
     stream = add_centre(map(Evidence, rows), engines.centre, settings, with_samples=with_samples)
     if members is not None and needs & FROM_MEMBERS:
         # The importance weights need equal shares, drawn from each member's own distribution.
-        each = -(-(settings.samples or DEFAULT_SAMPLES) // members.members)
+        each = max(1, round((settings.samples or DEFAULT_SAMPLES) / members.members))
         draws = each * members.members if "member_samples" in needs else 0
         stream = add_members(stream, members, needs, draws=draws, sampling=Sampling())
     if needs & FROM_NLI:
-        nli = load_nli(settings.nli, engines.centre.model.embed.tokens.dtype)
+        nli = partial(load_nli, settings.nli, engines.centre.model.embed.tokens.dtype)
         stream = add_meanings(stream, nli, needs, with_question=settings.nli_input == "question")
     return (make_record(evidence, scores) for evidence in stream)
 

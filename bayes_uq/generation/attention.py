@@ -34,7 +34,7 @@ class Span(NamedTuple):
 class Tiles(NamedTuple):
     """Tiles of one width. Tile `i` owns the chunks from `starts[i]` to `starts[i + 1]`."""
 
-    count: Int[np.ndarray, ""]
+    used: Int[np.ndarray, ""]
     rows: Int[np.ndarray, "tiles width"]
     starts: Int[np.ndarray, " tiles+1"]
     slots: Int[np.ndarray, "chunks chunk"]
@@ -142,4 +142,4 @@ def _attend_tiles(
         )
         return out.at[rows].set((mixed / total).transpose(2, 0, 1, 3), mode="drop")
 
-    return jax.lax.fori_loop(0, tiles.count, tile, jnp.zeros_like(q))
+    return jax.lax.fori_loop(0, tiles.used, tile, jnp.zeros_like(q))

@@ -1,5 +1,6 @@
 """The local engine: packs the waiting tokens of many requests into steps of a few fixed sizes."""
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,12 +20,13 @@ from bayes_uq.generation.stack import Batch, Stack, widen
 from bayes_uq.models.language_model import LanguageModel
 from bayes_uq.posteriors.posterior import Posterior
 
-STEP_SIZES = (4, 16, 64, 256)
+STEP_SIZES = (4, 16, 64, 256, 512)
 MEMBER_STEP_SIZES = (8, 64)
 READ_SIZES = (16, 64)
 MEMBER_READ_SIZES = (8,)
 CACHE_BYTES = 256 * 2**20
 _MAX_SLOTS = 8192
+_FIXED_COST = 40  # reading the weights takes as long as multiplying them with this many tokens
 _MAX_AHEAD = 512  # finished requests that may wait for an earlier one
 
 
@@ -186,5 +188,7 @@ class Engine:
 
 
 def _fitting_size(count: int, sizes: Sequence[int]) -> int:
-    """The largest size that `count` fills by at least a third; the rest waits for the next call."""
-    return max((size for size in sizes if 3 * count > size), default=sizes[0])
+    """The smallest size that holds `count`, or the one below if that wastes less on padding."""
+    index = min(bisect_left(sizes, count), len(sizes) - 1)
+    too_empty = count + _FIXED_COST < 0.6 * (sizes[index] + _FIXED_COST)
+    return sizes[index - 1] if index and too_empty else sizes[index]

@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from bayes_uq.generation.options import Sampling
 from bayes_uq.measures.decomposition import decompose
 
+_Either = Array | np.ndarray  # made on the host, read on the device
 SAMPLE, GREEDY = -1, -2
 _BLOCK = 256
 _NEVER = -1e30  # finite, so that its probability times itself is 0
@@ -22,10 +24,10 @@ class Picks(NamedTuple):
         uniforms: The randomness of a sampled token.
     """
 
-    row: Int[Array, " picks"]
-    member: Int[Array, " picks"]
-    token: Int[Array, " picks"]
-    uniforms: Float[Array, "picks 2"]
+    row: Int[_Either, " picks"]
+    member: Int[_Either, " picks"]
+    token: Int[_Either, " picks"]
+    uniforms: Float[_Either, "picks 2"]
 
 
 class History(NamedTuple):
@@ -36,8 +38,8 @@ class History(NamedTuple):
         precedes: Whether pick `i` is an earlier token of the same sequence as pick `j`.
     """
 
-    log_likelihood: Float[Array, "members picks"]
-    precedes: Bool[Array, "picks picks"]
+    log_likelihood: Float[_Either, "members picks"]
+    precedes: Bool[_Either, "picks picks"]
 
 
 class Readout(NamedTuple):
@@ -117,7 +119,7 @@ def _keep_largest(weights: Array, measure: Array, wanted: Array | float) -> Arra
     return jnp.where(bits >= threshold, weights, 0)
 
 
-def _inverse_cdf(weights: Float[Array, "picks n"], uniform: Float[Array, " picks"]) -> Array:
+def _inverse_cdf(weights: Float[Array, "picks n"], uniform: Float[_Either, " picks"]) -> Array:
     # A parallel cumulative sum can rise by rounding alone, so zero weights are struck out.
     cumulative = jnp.where(weights > 0, jnp.cumsum(weights, -1), -1)
     return (cumulative >= uniform[:, None] * cumulative.max(-1, keepdims=True)).argmax(-1)

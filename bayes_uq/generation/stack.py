@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, ArrayLike, Int, PyTree
 
 from bayes_uq.generation import attention
 from bayes_uq.generation.options import Sampling
@@ -125,7 +125,7 @@ class Stack:
     def read(
         self,
         hidden: PyTree,
-        rows: Int[Array, " rows"],
+        rows: Int[ArrayLike, " rows"],
         picks: Picks,
         history: History | None,
         sampling: Sampling,
@@ -169,8 +169,10 @@ def _block(
         x = block(x, rotation, attend)
         return x, cache
 
-    results = part(run, x, cache)
-    return tuple(zip(*results, strict=True)) if part.linearised and part.members else results
+    if part.linearised and part.members:
+        (x, cache), (x_tangents, cache_tangents) = part(run, x, cache)
+        return (x, x_tangents), (cache, cache_tangents)
+    return part(run, x, cache)
 
 
 @jax.jit

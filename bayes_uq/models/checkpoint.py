@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import jax
@@ -45,6 +46,7 @@ _NEVER_SUPPORTED: Mapping[str, tuple] = {
     "add_cross_attention": (None, False),
     "is_encoder_decoder": (None, False),
 }
+_ANY_KEY = np.zeros(2, np.uint32)
 _FINGERPRINT_BLOCKS, _FINGERPRINT_BLOCK_BYTES = 4, 1024  # sampled from every tensor
 
 
@@ -180,8 +182,14 @@ implemented. Supported: 'gelu', 'relu'.
             )
 
 
+def without_weights(build: Callable[..., M]) -> M:
+    """`build(rngs=...)` with shapes in place of arrays, for `fill`."""
+    # No value is drawn, so one key serves. Tracing a real `nnx.Rngs` would take seconds.
+    return nnx.eval_shape(lambda key: build(rngs=SimpleNamespace(params=lambda: key)), _ANY_KEY)
+
+
 def fill(abstract_module: M, fetch: Callable[[str], np.ndarray], dtype: DTypeLike | None) -> M:
-    """Give values to a module built by `nnx.eval_shape`, one variable at a time.
+    """Give values to a module built by `without_weights`, one variable at a time.
 
     Args:
         abstract_module: Left as it is.
@@ -190,7 +198,7 @@ def fill(abstract_module: M, fetch: Callable[[str], np.ndarray], dtype: DTypeLik
         dtype: For all variables; `None` keeps the dtype that each has in `abstract_module`.
 
     Example:
-        >>> abstract = nnx.eval_shape(lambda: nnx.Linear(2, 1, use_bias=False, rngs=nnx.Rngs(0)))
+        >>> abstract = without_weights(partial(nnx.Linear, 2, 1, use_bias=False))
         >>> fill(abstract, {"kernel": np.ones((2, 1))}.get, jnp.float32)(jnp.ones(2)).tolist()
         [2.0]
     """

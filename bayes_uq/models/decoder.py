@@ -169,9 +169,10 @@ class Decoder(nnx.Module):
         return x
 
     def dropout_defaults(self) -> tuple[list[str], float]:
-        """Where and how strongly `mc_dropout` acts unless told; see docs/posteriors.md."""
+        """Where and how strongly `mc_dropout` acts unless told; see docs/dropout.md."""
         depth = self.config.num_layers
-        return [f"layers.{layer}.mlp.down_proj" for layer in range(depth // 2, depth)], 0.1
+        top_eighth = range(depth * 7 // 8, depth)
+        return [f"layers.{layer}.mlp.down_proj" for layer in top_eighth], 0.1
 
 
 def _causal_attention(q: Array, k: Array, v: Array) -> Array:

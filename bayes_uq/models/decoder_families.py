@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.typing import DTypeLike
 
 from bayes_uq.errors import InputError
-from bayes_uq.models.checkpoint import ACTIVATIONS, Checkpoint, check_options, fill
+from bayes_uq.models.checkpoint import ACTIVATIONS, Checkpoint, check_options, fill, without_weights
 from bayes_uq.models.decoder import Decoder, DecoderConfig
 
 Config = Mapping[str, Any]
@@ -162,7 +161,7 @@ def load_decoder(
         config = family.config(checkpoint.config)
     except KeyError as option:
         raise InputError(f"The config.json of {checkpoint.name} lacks {option}.") from option
-    abstract = nnx.eval_shape(lambda: build(config, rngs=nnx.Rngs(0)))
+    abstract = without_weights(partial(build, config))
     return fill(abstract, partial(_fetch, checkpoint, family), dtype)
 
 

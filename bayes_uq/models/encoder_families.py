@@ -3,17 +3,17 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
 from bayes_uq.errors import InputError
-from bayes_uq.models.checkpoint import ACTIVATIONS, Checkpoint, check_options, fill
+from bayes_uq.models.checkpoint import ACTIVATIONS, Checkpoint, check_options, fill, without_weights
 from bayes_uq.models.encoder import Encoder
 from bayes_uq.models.encoder_layers import EncoderConfig, Head
 
@@ -239,7 +239,7 @@ def load_encoder(
             return _NEW_HEAD_STD * np.asarray(noise)
         return checkpoint.tensor(name).T if variable == "kernel" else checkpoint.tensor(name)
 
-    return fill(nnx.eval_shape(lambda: Encoder(config, rngs=nnx.Rngs(0))), fetch, None)
+    return fill(without_weights(partial(Encoder, config)), fetch, None)
 
 
 def _with_head(

@@ -4,7 +4,8 @@
 advance together.
 """
 
-from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice, product
 
 import numpy as np
@@ -15,6 +16,8 @@ from bayes_uq.scoring.evidence import Evidence, Need
 from bayes_uq.scoring.nli import NLI, Pair, Verdicts
 
 _BATCH_ROWS = 32
+# The clusters reuse the pairs of the matrix, and the members' pairs leave the others untouched.
+_ORDER: tuple[Need, ...] = ("entailment", "meanings", "member_meanings")
 
 
 def entailment(
@@ -49,21 +52,23 @@ def cluster(
 
 
 def add_meanings(
-    stream: Iterable[Evidence], nli: NLI, needs: Collection[Need], *, with_question: bool
+    stream: Iterable[Evidence],
+    load_nli: Callable[[], NLI],
+    needs: Collection[Need],
+    *,
+    with_question: bool,
 ) -> Iterator[Evidence]:
     """Pack the pairs of many rows into each call of the NLI model."""
     rows = iter(stream)
-    while batch := list(islice(rows, _BATCH_ROWS)):
-        verdicts = Verdicts(nli)
-        # In this order the clusters reuse the matrix, and the members leave the rest untouched.
-        for need in ("entailment", "meanings", "member_meanings"):
-            if need in needs:
-                inquiries = [
-                    _inquire(evidence, need, verdicts, with_question) for evidence in batch
-                ]
+    with ThreadPoolExecutor(1) as worker:
+        nli = worker.submit(load_nli)  # meanwhile the first rows are traced, which takes one core
+        while batch := list(islice(rows, _BATCH_ROWS)):
+            verdicts = Verdicts(nli.result())
+            for need in (need for need in _ORDER if need in needs):
+                inquiries = [_inquire(row, need, verdicts, with_question) for row in batch]
                 while rounds := [pairs for i in inquiries if (pairs := next(i, None)) is not None]:
                     verdicts.ask(pair for pairs in rounds for pair in pairs)
-        yield from batch
+            yield from batch
 
 
 def _inquire(

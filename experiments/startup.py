@@ -1,0 +1,53 @@
+"""Wall time and peak memory of whole commands, with the models downloaded already (Unix only)."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from experiments.runner import ROOT, Experiment, arguments
+
+README_COMMAND = ["score", "examples/questions.jsonl", "--posterior", "dropout"]
+
+
+def run(command: list[str], cache: str, repeats: int) -> dict:
+    """The median seconds, and the largest resident memory in GB."""
+    environment = os.environ | {
+        "JAX_COMPILATION_CACHE_DIR": cache,
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    seconds, kilobytes = [], []
+    for _ in range(repeats):
+        began, program = time.perf_counter(), Path(sys.executable).with_name("bayes-uq")
+        process = subprocess.Popen(
+            [program, *command], cwd=ROOT, env=environment, stdout=subprocess.DEVNULL
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            raise SystemExit(f"bayes-uq {' '.join(command)} failed.")
+        seconds.append(time.perf_counter() - began)
+        kilobytes.append(usage.ru_maxrss / (1024 if sys.platform == "darwin" else 1))
+    return {"seconds": statistics.median(seconds), "gigabytes": max(kilobytes) * 1024 / 1e9}
+
+
+def main(options: argparse.Namespace) -> None:
+    experiment = Experiment("startup", options)
+    with tempfile.TemporaryDirectory() as cache:
+        experiment.measure("`--help`", run, ["score", "--help"], cache, 5)
+        cold, warm = "README command, first run", "README command, later runs"
+        experiment.measure(cold, run, README_COMMAND, cache, 1)
+        if warm not in experiment.cells and not any(Path(cache).iterdir()):
+            run(README_COMMAND, cache, 1)
+        experiment.measure(warm, run, README_COMMAND, cache, 3)
+    rows = [
+        [k, f"{v['seconds']:.1f}", f"{v['gigabytes']:.2f}"] for k, v in experiment.cells.items()
+    ]
+    experiment.table("startup", ["command", "seconds", "peak memory, GB"], rows)
+
+
+if __name__ == "__main__":
+    main(arguments(__doc__).parse_args())
