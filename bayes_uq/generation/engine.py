@@ -20,12 +20,11 @@ from bayes_uq.generation.stack import Batch, Stack, widen
 from bayes_uq.models.language_model import LanguageModel
 from bayes_uq.posteriors.posterior import Posterior
 
-STEP_SIZES = (4, 16, 64, 256, 512)
-MEMBER_STEP_SIZES = (8, 64)
-READ_SIZES = (16, 64)
-MEMBER_READ_SIZES = (8,)
-CACHE_BYTES = 256 * 2**20
-_MAX_SLOTS = 8192
+STEP_SIZES = (4, 16, 32, 64, 256, 512)
+READ_SIZES = (2, 16, 64)
+_STEP_ROWS, _READ_ROWS = 2048, 128  # tokens times members: this bounds the scratch memory
+_CACHE_BYTES = 320 * 2**20
+_CACHE_SIZES = (512, 1024, 2048, 4096)  # few, so that centre and members can share programs
 _FIXED_COST = 40  # reading the weights takes as long as multiplying them with this many tokens
 _MAX_AHEAD = 512  # finished requests that may wait for an earlier one
 
@@ -66,10 +65,9 @@ class Engine:
         else:
             self._stack = Stack(self.model, self.model, None, linearised=False)
         self.members = self._stack.members
-        several = self.members > 1
-        self._step_sizes = MEMBER_STEP_SIZES if several else STEP_SIZES
-        self._read_sizes = MEMBER_READ_SIZES if several else READ_SIZES
-        self._slots = slots or min(max(CACHE_BYTES // self._stack.bytes_per_slot, 512), _MAX_SLOTS)
+        self._step_sizes = _up_to(STEP_SIZES, _STEP_ROWS // self.members)
+        self._read_sizes = _up_to(READ_SIZES, _READ_ROWS // self.members)
+        self._slots = slots or _up_to(_CACHE_SIZES, _CACHE_BYTES // self._stack.bytes_per_slot)[-1]
         self._idle: list[_Memory] = []
         self.tokens_computed = 0
 
@@ -154,8 +152,9 @@ class Engine:
         self, hidden: PyTree, queue: deque[Want], sampling: Sampling, decomposed: bool
     ) -> None:
         """Serve as many wants from the front of the queue as fit one call."""
-        size = _fitting_size(len({want.row for want in queue}), self._read_sizes)
-        capacity = size if decomposed else 4 * size
+        needed = len(queue) if decomposed else len({want.row for want in queue})
+        size = _fitting_size(needed, self._read_sizes)
+        capacity = size if decomposed else max(4 * size, 16)
         rows, served = np.zeros(size, np.int32), list[Want]()
         row, member, token = np.zeros((3, capacity), np.int32)
         uniforms, last = np.zeros((capacity, 2), np.float32), -1
@@ -185,6 +184,10 @@ class Engine:
             log_likelihood[:, pick] = strand.log_likelihood - strand.log_likelihood.max()
             precedes[:pick, pick] = [earlier.strand is strand for earlier in wants[:pick]]
         return History(log_likelihood, precedes)
+
+
+def _up_to(sizes: Sequence[int], limit: int) -> Sequence[int]:
+    return [size for size in sizes if size <= limit] or sizes[:1]
 
 
 def _fitting_size(count: int, sizes: Sequence[int]) -> int:
