@@ -1,3 +1,5 @@
+from .api.fine_tuning import fine_tune as fine_tune
+from .api.fine_tuning import load_fine_tuned as load_fine_tuned
 from .api.loading import load as load
 from .api.scoring import generate as generate
 from .api.scoring import score as score
@@ -13,6 +15,9 @@ from .posteriors.deep_ensemble import deep_ensemble as deep_ensemble
 from .posteriors.deep_ensemble import ensemble_of as ensemble_of
 from .posteriors.deep_gp import deep_gp as deep_gp
 from .posteriors.fitting import fit as fit
+from .posteriors.gaussians import around as around
+from .posteriors.ivon import ivon as ivon
+from .posteriors.laplace import laplace as laplace
 from .posteriors.likelihoods import bernoulli as bernoulli
 from .posteriors.likelihoods import categorical as categorical
 from .posteriors.likelihoods import gaussian as gaussian
@@ -21,15 +26,20 @@ from .posteriors.likelihoods import token_tags as token_tags
 from .posteriors.mc_dropout import mc_dropout as mc_dropout
 from .posteriors.mcmc import mcmc as mcmc
 from .posteriors.mcmc import to_arviz as to_arviz
+from .posteriors.peft import load_peft as load_peft
 from .posteriors.posterior import Posterior as Posterior
 from .posteriors.posterior import predict as predict
 from .posteriors.posterior import wrap as wrap
+from .posteriors.priors import noise_contrastive as noise_contrastive
+from .posteriors.priors import scale_mixture as scale_mixture
 from .posteriors.regression import predict_gaussian as predict_gaussian
 from .posteriors.saving import load_posterior as load_posterior
 from .posteriors.saving import posterior_info as posterior_info
 from .posteriors.saving import save_posterior as save_posterior
 from .posteriors.sngp import sngp as sngp
 from .posteriors.swag import swag as swag
+from .posteriors.tfb import tfb as tfb
 from .posteriors.training import finish as finish
 from .posteriors.training import init as init
 from .posteriors.training import step as step
+from .posteriors.variational import variational as variational

@@ -33,12 +33,18 @@ SETTINGS = {
     "DeepEnsemble": "posteriors.deep_ensemble",
     "DeepGP": "posteriors.deep_gp",
     "Gaussian": "posteriors.likelihoods",
+    "IVON": "posteriors.ivon",
+    "Laplace": "posteriors.laplace",
     "MCDropout": "posteriors.mc_dropout",
     "MCMC": "posteriors.mcmc",
+    "NoiseContrastive": "posteriors.priors",
     "Paths": "layers.select",
     "SNGP": "posteriors.sngp",
     "SWAG": "posteriors.swag",
+    "ScaleMixture": "posteriors.priors",
+    "TFB": "posteriors.tfb",
     "Unsaved": "posteriors.saving",
+    "Variational": "posteriors.variational",
 }
 
 

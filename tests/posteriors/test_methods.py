@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import bayes_uq as bq
 from tests.posteriors.conjugate import COVARIANCE, KEY, MEAN, X, Y, fit_line, kernels
+from tests.posteriors.gaussian_oracles import is_the_exact_posterior, reaches_the_mean_field_optimum
 from tests.posteriors.gp_oracles import (
     sngp_is_regression_on_its_features,
     sparse_gp_is_the_exact_gp,
@@ -68,6 +69,14 @@ ORACLES = {
     "swag": swag_has_the_moments_of_its_path,
     "deep_gp": sparse_gp_is_the_exact_gp,
     "sngp": sngp_is_regression_on_its_features,
+    "variational": reaches_the_mean_field_optimum(bq.variational()),
+    "variational_local": reaches_the_mean_field_optimum(bq.variational(estimator="local")),
+    "variational_draws": reaches_the_mean_field_optimum(bq.variational(estimator="draws")),
+    "ivon": reaches_the_mean_field_optimum(bq.ivon()),
+    "laplace": is_the_exact_posterior(bq.laplace(prior_std=1.0)),
+    "laplace_kronecker": is_the_exact_posterior(
+        bq.laplace(on="weights", structure="kronecker", prior_std=1.0)
+    ),
     "sgld": samples_the_posterior(bq.mcmc("sgld", draws=500, step_size=0.03), steps=40_000),
     "sghmc": samples_the_posterior(bq.mcmc("sghmc", draws=500, step_size=0.01), steps=20_000),
     "cyclical": samples_the_posterior(
@@ -83,6 +92,12 @@ METHODS = {
     "swag": bq.swag(where=["head", "norm"]),
     "deep_gp": bq.deep_gp(inducing=8, width=4, rank=2, where="value"),
     "sngp": bq.sngp(features=32, bound=1.5, bounded=["attention.out", "mlp"]),
+    "variational": bq.variational(where="head", prior=bq.noise_contrastive(), kl_weight=0.1),
+    "variational_lora": bq.variational(rank=2, where="attention.out"),
+    "variational_rank_one": bq.variational(on="rank_one", where="value"),
+    "ivon": bq.ivon(rank=2, where="value"),
+    "laplace": bq.laplace(),
+    "laplace_lora": bq.laplace(rank=2, where="value", structure="kronecker", factor_rank=4),
     "sghmc": bq.mcmc(on="rank_one", where="value", draws=4),
     "nuts": bq.mcmc("nuts", chains=1, draws=50, warmup=50),
 }

@@ -1,0 +1,100 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from flax import nnx
+from numpy.testing import assert_allclose, assert_array_equal
+from safetensors.numpy import load_file
+from scipy.special import log_softmax
+
+import bayes_uq as bq
+from bayes_uq.generation.engine import Engine
+from bayes_uq.generation.options import Sampling
+from bayes_uq.generation.requests import Continuation, Request
+from tests.posteriors.conjugate import KEY
+
+RNG = np.random.default_rng(0)
+A, B, X = RNG.normal(size=(3, 2)), RNG.normal(size=(2, 4)), RNG.normal(size=(32, 3))
+ADAPTERS = "tests/data/adapters"
+
+
+def bayesianised(a, b, **options):
+    model = nnx.Linear(3, 4, rngs=nnx.Rngs(0))
+    lora = bq.wrap(model, bq.deep_ensemble(1, rank=2, alpha=2))
+    lora = lora.updated(params={"a": np.float32(a[None]), "b": np.float32(b[None])})
+    posterior = bq.around(lora, bq.tfb(**options))
+    return lora, bq.fit(posterior, (X, lora(X)), likelihood=bq.gaussian(1.0), key=KEY)
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [(A, B), (A @ [[2, 1], [0, 3]], np.linalg.solve([[2, 1], [0, 3]], B)), (A, B[[0, 0]])],
+)
+def test_the_noise_is_isotropic_in_the_adapters_outputs_and_just_within_tolerance(a, b):
+    lora, posterior = bayesianised(a, b, draws=2000, rounds=10)
+    assert_allclose(posterior(X), lora(X), atol=1e-5)
+    figures, projector = posterior.diagnostics(), np.linalg.pinv(b) @ b
+    # On its own labels with unit noise, the mixture's NLL rises by half the added variance.
+    expected = np.sqrt(2 * 0.003 / ((X**2).sum(1).mean() * projector.trace()))
+    assert 0.0029 < figures["nll_rise"] <= 0.003
+    assert figures["std"] == pytest.approx(expected, rel=0.05)
+    outputs = bq.predict(posterior, np.eye(3)[0], key=KEY, members=20_000)
+    assert_allclose(np.cov(outputs.T) / figures["std"] ** 2, projector, atol=0.03)
+
+
+def test_it_says_when_no_noise_passes_and_when_there_is_no_adapter():
+    with pytest.warns(UserWarning, match="all members agree"):
+        assert bayesianised(A, B, draws=2000, bounds=(1, 2))[1].diagnostics()["std"] == 0
+    with pytest.raises(bq.InputError, match="untrained"):
+        bayesianised(A, 0 * B)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "smollm2"])
+def test_an_adapter_gives_the_logits_of_peft(name):
+    lm = bq.load(f"tests/data/checkpoints/{name}", dtype="float32")
+    expected = load_file(f"{ADAPTERS}/{name}/expected.safetensors")
+    logits = bq.predict(bq.load_peft(f"{ADAPTERS}/{name}", lm), expected["ids"], key=KEY)
+    assert_allclose(logits[0], expected["logits"], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"use_dora": True}, "use_dora=True"),
+        ({"bias": "all"}, "bias='all'"),
+        ({"peft_type": "IA3"}, "peft_type"),
+        ({"rank_pattern": {"v_proj": 4}}, "rank_pattern"),
+        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights"),
+        ({"a_future_option": 1}, "a_future_option"),
+        ({"r": 4}, "With r=4"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(lm, tmp_path, change, message):
+    path = shutil.copytree(f"{ADAPTERS}/smollm2", tmp_path / "copy") / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(bq.InputError, match=message):
+        bq.load_peft(path.parent, lm)
+
+
+def test_another_models_adapter_and_an_empty_folder_are_refused(lm, tmp_path):
+    with pytest.raises(bq.InputError, match="own base model"):
+        bq.load_peft(f"{ADAPTERS}/gpt2", lm)
+    with pytest.raises(bq.InputError, match="saved by PEFT"):
+        bq.load_peft(tmp_path, lm)
+
+
+@pytest.mark.parametrize("method", [bq.tfb(tolerance=0.1), bq.laplace(factor_rank=4)])
+def test_a_posterior_around_an_adapter_decodes_and_loads_on_the_base_alone(lm, tmp_path, method):
+    ids = RNG.integers(3, 300, (4, 5))
+    posterior = bq.around(bq.load_peft(f"{ADAPTERS}/smollm2", lm), method)
+    posterior = bq.fit(posterior, (ids, ids), likelihood="next_token", key=KEY, steps=0)
+    logits = bq.predict(posterior, ids, key=KEY, members=2)
+    assert np.abs(logits[0] - logits[1]).max() > 1e-3
+    request = Request(tuple(ids[0, :2]), (Continuation(given=tuple(ids[0, 2:])),), 3)
+    [(decoded,)] = Engine(posterior, key=KEY, members=2).run([request], Sampling())
+    forced = log_softmax(logits[:, 0], -1)[:, [1, 2, 3], ids[0, 2:]]
+    assert_allclose(decoded.log_probs, forced, atol=1e-3)
+    bq.save_posterior(posterior, tmp_path)
+    assert_array_equal(bq.predict(bq.load_posterior(tmp_path, lm), ids, key=KEY, members=2), logits)
