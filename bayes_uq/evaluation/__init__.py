@@ -1,0 +1,1 @@
+"""Judging scores against what is known to be right."""
