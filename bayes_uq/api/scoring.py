@@ -3,25 +3,23 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+from bayes_uq.api.classes import score_classes
 from bayes_uq.api.loading import engines_for, load_nli
+from bayes_uq.api.tasks import OptionsT, task_of
 from bayes_uq.errors import InputError
 from bayes_uq.generation.options import DEFAULT_SAMPLES, Options, Sampling
 from bayes_uq.generation.requests import Completion
 from bayes_uq.models.language_model import LanguageModel
 from bayes_uq.posteriors.posterior import Posterior
-from bayes_uq.records.rows import Row, check_row, read_rows
+from bayes_uq.records.rows import Row, Rows, check_rows
 from bayes_uq.scoring.completions import add_centre, add_members
 from bayes_uq.scoring.evidence import FROM_MEMBERS, FROM_NLI, FROM_SAMPLES, Evidence, Need
 from bayes_uq.scoring.meanings import add_meanings
 from bayes_uq.scoring.records import make_record
 from bayes_uq.scoring.settings import Settings
 from bayes_uq.scoring.table import choose_scores
-
-Rows = Iterable[str | Mapping[str, Any]] | str | Mapping[str, Any] | Path
-OptionsT = TypeVar("OptionsT", bound=Options)
 
 
 class Generation(NamedTuple):
@@ -37,7 +35,7 @@ def score(
     """Answer each row and say how uncertain the answer is.
 
     Args:
-        model: From `load`, or a posterior over such a model.
+        model: From `load`, or a posterior over such a model, or from `fine_tune`.
         rows: Questions, mappings such as `{"question": ..., "context": ...}`, or a file's `Path`.
         posterior: "dropout" for untrained MC dropout around a plain model.
         **options: The fields of `Settings`: `scores`, `samples`, `members`, `max_new_tokens`,
@@ -59,13 +57,17 @@ def score(
             'posterior can be "dropout", around a plain model. Any other posterior goes in the '
             "model's place: bq.score(posterior, rows)."
         )
-    return list(score_stream(model, _checked(rows), settings, dropout=bool(posterior)))
+    checked = check_rows(rows, task_of(model).kind)
+    return list(score_stream(model, checked, settings, dropout=bool(posterior)))
 
 
 def score_stream(
     model: LanguageModel | Posterior, rows: Iterable[Row], settings: Settings, *, dropout: bool
 ) -> Iterator[Row]:
     """`score` for checked rows, which are read and given back a few at a time."""
+    settings = task_of(model).pose(settings)
+    if isinstance(model, Posterior) and task_of(model).kind != "answers":
+        return score_classes(model, rows, settings)
     engines, members = engines_for(model), None
     if dropout or isinstance(model, Posterior):
         members = engines.members(settings.seed, settings.members)
@@ -103,7 +105,7 @@ def generate(model: LanguageModel | Posterior, rows: Rows, **options: Any) -> li
         ((1, 2), 3)
     """
     settings, engines = _parse(Options, {"samples": 0} | options), engines_for(model)
-    evidences = map(Evidence, _checked(rows))
+    settings, evidences = task_of(model).pose(settings), map(Evidence, check_rows(rows))
     if not isinstance(model, Posterior):
         if settings.members is not None:
             raise InputError("members needs a posterior: see bq.wrap.")
@@ -132,13 +134,3 @@ def _parse(kind: type[OptionsT], options: Mapping[str, Any]) -> OptionsT:
     if unknown := options.keys() - known:
         raise InputError(f"There is no option {min(unknown)!r}. Options: {', '.join(known)}.")
     return kind(**options)
-
-
-def _checked(rows: Rows) -> list[Row]:
-    """All rows, checked before any work is done that a bad one would lose."""
-    if isinstance(rows, Path):
-        return list(read_rows(rows))
-    if hasattr(rows, "columns"):  # iterating a data frame would ask its column names
-        raise InputError('Pass a data frame\'s rows: frame.to_dict("records").')
-    listed = [rows] if isinstance(rows, str | Mapping) else rows
-    return [check_row(row, f"Row {number}") for number, row in enumerate(listed, 1)]

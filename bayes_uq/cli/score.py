@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from bayes_uq.cli.terminal import plain, print_json, progress_bar, report
+from bayes_uq.cli.terminal import plain, print_json, progress_bar, report, unescape
 from bayes_uq.generation.options import DEFAULT_SAMPLES
 from bayes_uq.scoring.settings import DEFAULT_MODEL, NLI_INPUTS, Settings
 
@@ -27,16 +27,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, default = parser.add_argument, Settings()
     add("input", type=Path, metavar="INPUT", help="JSON Lines, JSON, CSV, TSV or a question a line")
     add("--out", type=Path, metavar="FILE", help="write JSON Lines here; the same command resumes")
-    add("--model", default=DEFAULT_MODEL, metavar="ID_OR_DIR", help="default: %(default)s")
+    add("--model", metavar="ID_OR_DIR", help=f"default: the posterior's, or {DEFAULT_MODEL}")
     add("--scores", metavar="A,B,...", help="see `bayes-uq methods`; default: all that apply")
-    add("--posterior", metavar="dropout", help="split uncertainty into aleatoric and epistemic")
-    add("--members", type=int, metavar="M", help="draws from the posterior; default: 8")
+    add("--posterior", metavar="dropout|DIR", help="adds aleatoric and epistemic; DIR is from fit")
+    add("--members", type=int, metavar="M", help="draws; default: all of an ensemble, or 8")
     add("--dtype", choices=["float32", "bfloat16"], help="default: the fastest for the hardware")
 
     add = parser.add_argument_group("generation").add_argument
     add("--samples", type=int, metavar="N", help=f"beside the answer; default: {DEFAULT_SAMPLES}")
     add("--max-new-tokens", type=int, metavar="N", help=f"default: {default.max_new_tokens}")
-    add("--stop", type=_unescape, action="append", metavar="TEXT", help=r"ends an answer; \n works")
+    add("--stop", type=unescape, action="append", metavar="TEXT", help=r"ends an answer; \n works")
     add("--system", metavar="TEXT", help="replaces the default, which asks for a short answer")
     add("--temperature", type=float, metavar="T", help="of the samples; default: 1")
     add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens; default: all")
@@ -84,11 +84,6 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if counts["unanswered"] else 0
 
 
-def _unescape(text: str) -> str:
-    """Shells make a real newline hard to type."""
-    return text.replace(r"\n", "\n").replace(r"\t", "\t")
-
-
 def _table_row(record: dict[str, Any], asked: tuple[str, ...] | None, *, header: bool) -> Table:
     """One record. The widths are fixed, so rows that are printed one by one line up."""
     scores = record["scores"]
@@ -100,11 +95,10 @@ def _table_row(record: dict[str, Any], asked: tuple[str, ...] | None, *, header:
     for name in names:
         width = max(6, *map(len, name.split("_")))
         table.add_column(name.replace("_", " "), justify="right", width=width)
-    question = record.get("question") or record.get("prompt") or ""
+    question = record.get("question") or record.get("prompt") or str(record.get("text", ""))
     question = (record["messages"][-1]["content"] if "messages" in record else question).strip()
-    answer = (
-        Text("no answer", "red") if record["answer"] is None else plain(record["answer"], "bold")
-    )
+    given = record["answer"]
+    answer = Text("no answer", "red") if given is None else plain(str(given), "bold")
     if record.get("truncated") is True:
         answer.append(" [cut off]", "yellow")
     values = ("-" if scores[name] is None else f"{scores[name]:.3f}" for name in names)

@@ -18,6 +18,11 @@ def plain(text: str, style: str = "") -> Text:
     return Text(_UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text), style)
 
 
+def unescape(text: str) -> str:
+    """Shells make a real newline hard to type."""
+    return text.replace(r"\n", "\n").replace(r"\t", "\t")
+
+
 def report(message: str, console: Console | None = None) -> None:
     """A line on stderr."""
     (console or Console(stderr=True)).print(plain(message), soft_wrap=True)

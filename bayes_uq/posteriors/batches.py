@@ -1,16 +1,18 @@
 """Training data, as arrays or as an iterable of batches."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Int, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from bayes_uq.errors import InputError
-from bayes_uq.posteriors.likelihoods import Likelihood
+from bayes_uq.posteriors.likelihoods import Likelihood, next_token
 
 
 def count(loss: Any, batch: PyTree) -> int:
@@ -75,12 +77,14 @@ class Arrays:
 
 
 class Stream:
-    """An iterable of batches, started again whenever it ends."""
+    """An iterable of batches, started again whenever it ends. Each goes through `prepare`."""
 
-    def __init__(self, batches: Iterable[PyTree], loss: Any) -> None:
+    def __init__(
+        self, batches: Iterable[PyTree], loss: Any, prepare: Callable[[PyTree], PyTree]
+    ) -> None:
         if not isinstance(batches, Iterable) or hasattr(batches, "shape"):
             raise InputError("Give the data as (inputs, targets), or as an iterable of batches.")
-        self.batches, self.loss = batches, loss
+        self.batches, self.loss, self.prepare = batches, loss, prepare
 
     def __iter__(self) -> Iterator[PyTree]:
         if isinstance(self.batches, Iterator):
@@ -88,7 +92,7 @@ class Stream:
                 "An iterator gives its batches only once. Pass a list or other iterable that can "
                 "start again; or give steps= and size=, with a method that needs no second pass."
             )
-        return iter(self.batches)
+        return map(self.prepare, self.batches)
 
     @cached_property
     def _counts(self) -> list[int]:
@@ -105,7 +109,7 @@ class Stream:
         """The batches, epoch after epoch."""
         while True:
             empty = True
-            for batch in self.batches:
+            for batch in map(self.prepare, self.batches):
                 empty = False
                 count(self.loss, batch)
                 yield batch
@@ -113,9 +117,48 @@ class Stream:
                 raise InputError("The batches ran out. Ask for fewer steps, or pass a list.")
 
 
-def as_batches(data: Any, batch_size: int, loss: Any) -> Arrays | Stream:
-    """A tuple or dictionary holds arrays of examples; any other iterable holds batches."""
-    return Arrays(data, batch_size, loss) if isinstance(data, tuple | dict) else Stream(data, loss)
+def as_batches(data: Any, batch_size: int, loss: Any, *, narrow: bool = False) -> Arrays | Stream:
+    """A tuple or dictionary holds arrays of examples; any other iterable holds batches.
+
+    With `narrow`, data for `next_token` becomes data for `token_tags`, with `AtTargets` as inputs.
+    """
+    if isinstance(data, tuple | dict):
+        return Arrays(_narrow(data) if narrow else data, batch_size, loss)
+    return Stream(data, loss, lambda batch: _narrow(batch, rounded=True) if narrow else batch)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class AtTargets:
+    """Inputs that run a decoder's head, a vocabulary wide, only at some positions."""
+
+    ids: Int[ArrayLike, "batch length"]
+    at: Int[ArrayLike, "batch targets"]
+
+    def __call__(self, decoder: Any) -> Float[Array, "batch targets vocabulary"]:
+        return decoder.output(
+            jnp.take_along_axis(decoder.features(self.ids), self.at[..., None], 1)
+        )  # type: ignore[index]
+
+    @staticmethod
+    def can_run(model: Any) -> bool:
+        """Whether the model is laid out as our decoder is: `output(features(ids))`."""
+        return hasattr(model, "features") and hasattr(getattr(model, "output", None), "lm_head")
+
+
+def _narrow(batch: PyTree, *, rounded: bool = False) -> PyTree:
+    """Each row's targets, moved to the front. Rounding their number keeps the shapes few."""
+    count(next_token(), batch)
+    ids, targets = batch[0], np.asarray(batch[1])
+    if getattr(ids, "shape", None) != targets.shape or targets.ndim != 2:
+        raise InputError(
+            "next_token takes an array of ids [batch, length] and targets of the same shape, but "
+            f"the targets have shape {targets.shape}."
+        )
+    most = max(int((targets[:, 1:] >= 0).sum(1).max(initial=0)), 1)
+    most = max(8, 1 << (most - 1).bit_length()) if rounded else most
+    at = np.argsort(targets[:, 1:] < 0, axis=1, stable=True)[:, :most]
+    return AtTargets(ids, at), np.take_along_axis(targets, at + 1, 1)
 
 
 def select_rows(data: PyTree, rows: Any) -> PyTree:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -16,8 +17,9 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from bayes_uq.errors import InputError
-from bayes_uq.posteriors.batches import Arrays, Stream, as_batches, count, select_rows
+from bayes_uq.posteriors.batches import Arrays, AtTargets, Stream, as_batches, count, select_rows
 from bayes_uq.posteriors.checkpoints import Checkpoint
+from bayes_uq.posteriors.likelihoods import next_token, token_tags
 from bayes_uq.posteriors.posterior import Posterior
 from bayes_uq.posteriors.subspace import LARGE_MODEL, require_positive
 from bayes_uq.posteriors.training import Loss, Problem, State, advance, finish, init, resolve_loss
@@ -76,8 +78,10 @@ def fit(
         raise InputError("Give steps or epochs, not both.")
     require_positive(batch_size=batch_size, epochs=epochs, report_every=report_every)
     loss, method = resolve_loss(likelihood), posterior.method
-    batches = as_batches(data, batch_size, loss)
-    held_out = None if validation is None else as_batches(validation, batch_size, loss)
+    narrow = loss == next_token() and AtTargets.can_run(posterior.graph.outline())
+    loss = token_tags() if narrow else loss
+    batched = partial(as_batches, batch_size=batch_size, loss=loss, narrow=narrow)
+    batches, held_out = batched(data), None if validation is None else batched(validation)
     steps = method.steps(steps if epochs is None else batches.steps_in(epochs))
     size = batches.size if size is None else size
     problem, state = init(posterior, loss, size=size, steps=steps, key=key, optimizer=optimizer)
@@ -112,7 +116,8 @@ def fit(
                 saved_at = time.monotonic()
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state.trainable)):
         raise _not_finite(done)
-    return finish(problem, state, batches)
+    fitted = finish(problem, state, batches)
+    return replace(fitted, likelihood=next_token()) if narrow else fitted
 
 
 def _runner(

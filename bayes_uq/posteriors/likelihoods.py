@@ -34,7 +34,9 @@ class Likelihood(ABC):
         return {}
 
     def outputs(self, model: Any, inputs: PyTree) -> Array:
-        """Run the model. A tuple of inputs is its positional arguments."""
+        """Run the model. A tuple of inputs is its arguments; callable inputs run it themselves."""
+        if callable(inputs):
+            return inputs(model)
         return model(*inputs) if isinstance(inputs, tuple) else model(inputs)
 
     def __call__(self, model: Any, batch: PyTree, weights: Weights) -> Float[Array, ""]:
@@ -55,10 +57,16 @@ def check_targets(targets: Any, expected: tuple[int, ...], outputs: Any) -> None
 
 @dataclass(frozen=True)
 class Categorical(Likelihood):
-    """See `categorical`, `token_tags` and `next_token`."""
+    """See `categorical`, `token_tags` and `next_token`.
+
+    Attributes:
+        task: Pairs of a name and plain data that say how text became the inputs and targets, such
+            as the classes' names. They are saved with the posterior.
+    """
 
     per_token: bool = False
     shifted: bool = False
+    task: tuple[tuple[str, Any], ...] = ()
 
     def count(self, targets: Any) -> Any:
         return (targets[..., int(self.shifted) :] >= 0).sum() if self.per_token else len(targets)
@@ -138,7 +146,8 @@ def token_tags() -> Categorical:
 def next_token() -> Categorical:
     """Logits `[batch, length, vocabulary]`; the targets are the ids again, negative to skip one.
 
-    The shift is made here: the logits at position `t` are scored on `targets[t + 1]`.
+    The shift is made here: the logits at position `t` are scored on `targets[t + 1]`. With a
+    decoder from `load`, `fit` computes logits only where there is a target.
     """
     return Categorical(per_token=True, shifted=True)
 

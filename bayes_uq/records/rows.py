@@ -2,15 +2,19 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from bayes_uq.errors import InputError
 from bayes_uq.records.strict_json import check_unicode, checked, parse
 from bayes_uq.records.tables import read_table
 
 Row = dict[str, Any]
+Rows = Iterable[str | Mapping[str, Any]] | str | Mapping[str, Any] | Path
+# What a row asks for: an answer in words, one of its `choices`, or the `label` of its `text`.
+Kind = Literal["answers", "choices", "labels"]
 
 _TRUTH = dict.fromkeys(("true", "yes", "1", "1.0"), True)
 _TRUTH |= dict.fromkeys(("false", "no", "0", "0.0"), False)
@@ -84,6 +88,25 @@ def _messages(value: Any, where: str) -> list[dict[str, Any]]:
     return [dict(message) for message in messages]
 
 
+def _choices(value: Any, where: str) -> list[str]:
+    choices = _answers(list_value(value, where, '["Paris", "Lyon"]'), where)
+    if len(choices) < 2 or not all(map(str.strip, choices)):
+        raise _wrong(choices, where, "a list of two or more texts, none of them empty")
+    return choices
+
+
+def _index(value: Any, where: str) -> int:
+    if not re.fullmatch("[0-9]{1,9}", str(value).strip()):
+        raise _wrong(value, where, "the right choice's place in 'choices', counted from 0")
+    return int(value)
+
+
+def _label(value: Any, where: str) -> str | int:
+    if not isinstance(value, str | int) or not str(value).strip():
+        raise _wrong(value, where, "the class's name or whole number")
+    return _text(value, where).strip() if isinstance(value, str) else value
+
+
 _FIELDS: dict[str, Callable[[Any, str], Any]] = {
     "question": _text,
     "context": _text,
@@ -96,33 +119,48 @@ _FIELDS: dict[str, Callable[[Any, str], Any]] = {
     "samples": _samples,
 }
 _ASKS = ("question", "messages", "prompt")
+COLUMNS: dict[Kind, Mapping[str, Callable[[Any, str], Any]]] = {
+    "answers": _FIELDS,
+    "choices": _FIELDS | {"choices": _choices, "label": _index},
+    "labels": {"text": _text, "label": _label, "id": _id},
+}
 
 
-def check_row(row: str | Mapping[str, Any], where: str) -> Row:
+def check_row(row: str | Mapping[str, Any], where: str, kind: Kind = "answers") -> Row:
     """A validated, normalised copy of `row`; `where` names it in messages.
 
-    A string is a question. Known fields that are null are dropped, and other fields are kept as
-    they are. A row with only a null question, prompt or messages gets the question "": that is one
-    row's failure to report, not a fault of the whole file.
+    A string is a question, or a text to label. Known fields that are null are dropped, and other
+    fields are kept as they are. A row with only a null question, prompt or messages gets the
+    question "": that is one row's failure to report, not a fault of the whole file.
 
     Example:
         >>> check_row({"question": "Symbol of gold?", "answers": "Au", "correct": "TRUE"}, "row 1")
         {'question': 'Symbol of gold?', 'answers': ['Au'], 'correct': True}
     """
+    fields, main = COLUMNS[kind], "text" if kind == "labels" else "question"
     if isinstance(row, str):
-        row = {"question": row}
+        row = {main: row}
     if not isinstance(row, Mapping):
-        raise _wrong(row, where, "a question, or a mapping with a 'question'")
-    if not any(name in row for name in _ASKS):
+        raise _wrong(row, where, f"a {main}, or a mapping with a {main!r}")
+    if not any(name in row for name in (["text"] if kind == "labels" else _ASKS)):
+        names = "'text'" if kind == "labels" else "'question', 'messages' or 'prompt'"
         raise InputError(
-            f"{where} has no 'question', 'messages' or 'prompt'; its fields are "
-            f"{list(row)!r:.200}. Rename the one that holds the question."
+            f"{where} has no {names}; its fields are {list(row)!r:.200}. "
+            f"Rename the one that holds the {main}."
         )
     clean = {
-        name: _FIELDS[name](value, f"{where}: {name!r}") if name in _FIELDS else value
+        name: fields[name](value, f"{where}: {name!r}") if name in fields else value
         for name, value in row.items()
-        if value is not None or name not in _FIELDS
+        if value is not None or name not in fields
     }
+    if kind == "labels":
+        return clean | {"text": clean.get("text", "")}
+    if kind == "choices":
+        if "choices" not in clean:
+            raise InputError(f"{where} has no 'choices'. Give every row a list of them.")
+        if clean.get("label", 0) >= len(clean["choices"]):
+            last = len(clean["choices"]) - 1
+            raise _wrong(clean["label"], f"{where}: 'label'", f"a place from 0 to {last}")
     asks = [name for name in _ASKS if name in clean]
     if not asks:
         clean["question"] = ""
@@ -136,16 +174,31 @@ def check_row(row: str | Mapping[str, Any], where: str) -> Row:
     return clean
 
 
-def read_rows(path: str | Path) -> Iterator[Row]:
+def locate(rows: Rows, columns: Iterable[str]) -> Iterator[tuple[str, Any]]:
+    """Unchecked rows from a file's `Path` or from memory, each with its name for messages."""
+    if isinstance(rows, Path):
+        return read_table(rows, columns=list(columns))
+    if hasattr(rows, "columns"):  # iterating a data frame would ask its column names
+        raise InputError('Pass a data frame\'s rows: frame.to_dict("records").')
+    listed = [rows] if isinstance(rows, str | Mapping) else rows
+    return ((f"Row {number}", row) for number, row in enumerate(listed, 1))
+
+
+def check_rows(rows: Rows, kind: Kind = "answers") -> list[Row]:
+    """All rows, checked before any work is done that a bad one would lose."""
+    return [check_row(row, where, kind) for where, row in locate(rows, COLUMNS[kind])]
+
+
+def read_rows(path: str | Path, kind: Kind = "answers") -> Iterator[Row]:
     """The checked rows of a JSON Lines, JSON, CSV, TSV or plain text file, one at a time."""
-    for where, row in read_table(path, columns=_FIELDS):
-        yield check_row(row, where)
+    for where, row in read_table(path, columns=COLUMNS[kind]):
+        yield check_row(row, where, kind)
 
 
-def survey(path: str | Path) -> Survey:
+def survey(path: str | Path, kind: Kind = "answers") -> Survey:
     """Check a whole file in one pass, so that a fault shows before any model is loaded."""
     count, digest = 0, hashlib.sha256()
-    for row in read_rows(path):
+    for row in read_rows(path, kind):
         count += 1
         digest.update(json.dumps(row, sort_keys=True).encode())
     if count == 0:

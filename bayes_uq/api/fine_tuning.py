@@ -1,0 +1,237 @@
+"""Fit a posterior over a pretrained model on rows of text, and load one that was saved."""
+
+import math
+from collections.abc import Callable
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from bayes_uq.api.loading import keep_compiled_programs, load
+from bayes_uq.api.packing import Example, pack_replies, pack_texts
+from bayes_uq.api.recipes import LEARNING_RATES, Training
+from bayes_uq.api.tasks import Task, encode_text, read_task
+from bayes_uq.errors import InputError
+from bayes_uq.generation.options import Options
+from bayes_uq.generation.prompts import make_prompt
+from bayes_uq.models.checkpoint import choose_dtype, open_checkpoint
+from bayes_uq.models.encoder import Encoder
+from bayes_uq.models.encoder_families import FAMILIES, load_encoder
+from bayes_uq.models.language_model import LanguageModel
+from bayes_uq.models.tokenizer import load_tokenizer
+from bayes_uq.posteriors import saving
+from bayes_uq.posteriors.posterior import Posterior, wrap
+from bayes_uq.records.examples import Examples, read_examples
+from bayes_uq.records.rows import Row, Rows
+
+EXAMPLES_PER_ROW = 4
+MAX_CLASSES = 10_000
+FROZEN_BYTES = 2**30  # the most that is kept of the frozen layers' outputs
+
+
+def fine_tune(
+    model: str | Path | LanguageModel,
+    rows: Rows,
+    *,
+    out: str | Path | None = None,
+    validation: Rows | None = None,
+    dtype: str | None = None,
+    report: Callable[[dict[str, float]], Any] | None = None,
+    **options: Any,
+) -> Posterior:
+    """Fit a posterior over adapters on a pretrained model. `score` takes the result.
+
+    Args:
+        model: A hub id or folder, or a decoder from `load`.
+        rows: A file or a list of mappings. Rows with `answers`, or with `choices` and a `label`,
+            train a decoder; rows of `text` and `label` train an encoder with a new head.
+        out: A folder to save to. The same call then resumes a run that was killed, or loads one
+            that finished.
+        validation: Rows on which the centre's mean NLL is measured ten times.
+        dtype: Of the frozen weights, for a model given by name; see `load`.
+        report: Called ten times, with `step`, `loss` and any `validation_nll`.
+        **options: The fields of `Training`: `method`, `steps`, `batch_size`, `learning_rate`,
+            `members`, `rank`, `layers`, `system`, `stop` and `seed`.
+
+    Example:
+        >>> import bayes_uq as bq
+        >>> rows = [{"question": "Who wrote Hamlet?", "answers": ["Shakespeare"]}]
+        >>> posterior = bq.fine_tune("tests/data/checkpoints/smollm2", rows, members=2, steps=2)
+        >>> bq.score(posterior, rows, scores=["epistemic"])[0]["scores"]["epistemic"] > 0
+        True
+    """
+    known = [field.name for field in fields(Training)]
+    if unknown := options.keys() - known:
+        raise InputError(f"There is no option {min(unknown)!r}. Options: {', '.join(known)}.")
+    training, examples = Training(**options), read_examples(rows)
+    held_out = None if validation is None else read_examples(validation, examples.kind)
+    task = _task(examples, training)
+    if out is not None:
+        saving.check_destination(out := Path(out).resolve())
+    base = _base(model, task, dtype)
+    run = {name: saving.encode(getattr(training, name)) for name in known}
+    run |= {"rows": examples.digest, "model": base.fingerprint}
+    if out is not None and (out / saving.MANIFEST).exists():
+        return _finished(out, run, base)
+
+    checkpoint = None if out is None else out.with_name(f"{out.name}.checkpoint")
+    posterior = _train(base, task, training, examples, held_out, report, checkpoint)
+    if out is not None and checkpoint is not None:
+        saving.save_posterior(posterior, out, metadata={"fine_tuning": run})
+        checkpoint.unlink(missing_ok=True)
+    return posterior
+
+
+def load_fine_tuned(
+    folder: str | Path, *, model: str | Path | None = None, dtype: str | None = None
+) -> Posterior:
+    """A saved posterior on its base model, which by default is the one that it names."""
+    name, task = describe_saved(folder, model)
+    return saving.load_posterior(folder, _base(name, task, dtype))
+
+
+def describe_saved(folder: str | Path, model: str | Path | None) -> tuple[str, Task]:
+    """A saved posterior's base model, unless `model` names it, and its task."""
+    info = saving.posterior_info(folder)
+    try:
+        name, task = model or info["base"]["name"], read_task(saving.decode(info["likelihood"]))
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{folder} is damaged or from a newer bayes-uq ({error!r}).") from None
+    if name is None:
+        raise InputError(f"{folder} names no pretrained model. Load it with bq.load_posterior.")
+    return str(name), task
+
+
+def _task(examples: Examples, training: Training) -> Task:
+    if examples.kind != "labels":
+        return Task(examples.kind, training.system, training.stop)
+    if training.system or training.stop:
+        raise InputError("A classifier has no prompt, so it takes neither system nor stop.")
+    labels = {str(row["label"]): row["label"] for row in examples.rows}  # 1 is "1" in a CSV file
+    if not 2 <= len(labels) <= MAX_CLASSES:
+        raise InputError(
+            f"A classifier needs from 2 to {MAX_CLASSES:,} classes, and 'label' has {len(labels)}."
+        )
+    return Task("labels", labels=tuple(labels[name] for name in sorted(labels)))
+
+
+def _base(model: str | Path | LanguageModel, task: Task, dtype: str | None) -> Any:
+    if isinstance(model, LanguageModel) and task.kind != "labels":
+        return model
+    if not isinstance(model, str | Path):
+        wanted = "an encoder" if task.kind == "labels" else "what bq.load returns, or a decoder"
+        raise InputError(f"For these rows the model must be {wanted}'s hub id or folder.")
+    checkpoint = open_checkpoint(model)
+    if Path(model).expanduser().is_dir():  # the saved name must hold in any working folder
+        checkpoint.name = str(checkpoint.folder.absolute())
+    if (checkpoint.config.get("model_type") in FAMILIES) != (task.kind == "labels"):
+        raise InputError(
+            f"{model} does not suit these rows. Rows of 'text' and 'label' need an encoder, such "
+            "as google-bert/bert-base-uncased; rows with 'answers' or 'choices' need a decoder."
+        )
+    if task.kind != "labels":
+        return load(checkpoint.name, dtype=dtype)
+    keep_compiled_programs()
+    # The key is fixed because a new pooler stays frozen, and so is not saved.
+    new = {"head": "sequence", "num_labels": len(task.labels), "key": jax.random.key(0)}
+    classifier: Any = load_encoder(checkpoint, dtype=choose_dtype(dtype), **new)  # type: ignore[arg-type]
+    classifier.name, classifier.fingerprint = checkpoint.name, checkpoint.fingerprint
+    classifier.tokenizer = load_tokenizer(checkpoint)
+    return classifier
+
+
+def _finished(out: Path, run: dict[str, Any], base: Any) -> Posterior:
+    saved = saving.posterior_info(out).get("metadata", {}).get("fine_tuning", {})
+    if changed := [name for name in run if saved.get(name) != run[name]]:
+        raise InputError(
+            f"{out} holds another posterior, which differs in {', '.join(changed)}. "
+            "Choose another folder, or delete this one."
+        )
+    return saving.load_posterior(out, base)
+
+
+def _train(
+    base: Any,
+    task: Task,
+    training: Training,
+    examples: Examples,
+    held_out: Examples | None,
+    report: Callable[[dict[str, float]], Any] | None,
+    checkpoint: Path | None,
+) -> Posterior:
+    import optax  # here, since scoring imports this file and never trains
+
+    from bayes_uq.posteriors.fitting import fit
+
+    steps, classifier = training.steps_for(len(examples.rows)), task.kind == "labels"
+    method: Any = training.build(depth=len(base.layers), steps=steps, classifier=classifier)
+    wrap_key, key = jax.random.split(jax.random.key(training.seed))
+    posterior = wrap(base, method, key=wrap_key)
+    pack = partial(_pack, base, task, min(training.batch_size, EXAMPLES_PER_ROW))
+    inputs, targets = pack(examples)
+    validation = None if held_out is None else pack(held_out)
+    batch_size = math.ceil(training.batch_size * len(targets) / len(examples.rows) - 0.5) or 1
+    if not classifier and steps * batch_size * (method.replicas or 1) > len(targets):
+        frozen = _frozen_layers(posterior)
+        if frozen and 4 * inputs.ids.size * base.config.width <= FROZEN_BYTES:
+            inputs = inputs.after(base, frozen)
+
+    optimizer, rate = None, training.learning_rate
+    if rate or isinstance(training.method, str):
+        factor = (rate or LEARNING_RATES[task.kind]) / method.learning_rate(posterior)
+        optimizer = optax.chain(method.optimizer(posterior, steps), optax.scale(factor))
+    return fit(
+        posterior,
+        (inputs, targets),
+        likelihood=task.likelihood,
+        key=key,
+        optimizer=optimizer,
+        steps=steps,
+        batch_size=batch_size,
+        validation=validation,
+        report=report,
+        checkpoint=checkpoint,
+    )
+
+
+def _frozen_layers(posterior: Posterior) -> int:
+    """How many of the lowest layers neither train nor carry noise."""
+    method: Any = posterior.method
+    if getattr(method, "adversarial", None):  # which perturbs the embeddings
+        return 0
+    depth = len(posterior.graph.outline().layers)
+    paths = [name.split(".") for name in {*posterior.own, *method.weights(posterior)}]
+    return min(int(p[1]) if p[0] == "layers" else depth if p[0] == "output" else 0 for p in paths)
+
+
+def _pack(base: Any, task: Task, per_row: int, examples: Examples) -> tuple[PyTree, np.ndarray]:
+    encoded = []
+    for row, where in zip(examples.rows, examples.places, strict=True):
+        try:
+            encoded.append(_encode(base, task, row))
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+    if task.kind != "labels":
+        return pack_replies(encoded, per_row)
+    places = {str(label): place for place, label in enumerate(task.labels)}
+    return pack_texts(encoded, [places[str(row["label"])] for row in examples.rows], per_row)
+
+
+def _encode(base: LanguageModel | Encoder, task: Task, row: Row) -> Any:
+    if isinstance(base, Encoder):
+        if str(row["label"]) not in map(str, task.labels):
+            raise InputError(f"No training row has the label {row['label']!r:.60}.")
+        return encode_text(base, row)
+    prompt = make_prompt(base, row, task.pose(Options()))
+    texts = row["choices"] if task.kind == "choices" else row["answers"][:1]
+    if task.kind == "answers" and (stops := [stop for stop in prompt.stop if stop in texts[0]]):
+        raise InputError(
+            f"The answer holds {stops[0]!r}, at which generation would stop. Remove it, or give "
+            "another stop string."
+        )
+    replies = tuple(prompt.given(text).given or () for text in texts)
+    return Example(prompt.ids, replies, row["label"] if task.kind == "choices" else None)

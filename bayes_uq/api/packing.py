@@ -1,0 +1,206 @@
+"""Examples of mixed length as rows of one shape: one program to compile, and little padding.
+
+A row holds a few examples, which a mask keeps apart. For a decoder it is a tree, so a prefix that
+its examples share, or the question before several choices, is computed once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from bayes_uq.models.decoder import Decoder, Rotation
+from bayes_uq.models.encoder import Encoder, Rows
+from bayes_uq.models.tokenizer import Encoding
+
+_CANDIDATES = 256  # rows tried for each example
+_FROZEN_TOKENS = 1024  # that pass through the frozen layers at once
+_NO_CHOICE = -1e9
+
+
+class Example(NamedTuple):
+    """A prompt and the reply to learn; or its choices, with the right one's place as `label`."""
+
+    prompt: tuple[int, ...]
+    replies: tuple[tuple[int, ...], ...]
+    label: int | None = None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Trees:
+    """A decoder's inputs, in depth-first order. Calling them on a decoder gives logits.
+
+    Attributes:
+        ends: A token is seen from its own place up to, but not at, this one.
+        at: The places at which a reply's token is predicted.
+        tokens: Those tokens.
+        owners: For each, `example * choices + choice` within its row; -1 for padding.
+        hidden: The input of layer number `frozen`, if the layers below it have been run.
+        choices: `(examples, choices)` for logits that are each choice's log-probability. `None`
+            gives the logits over the vocabulary at each of `at`.
+    """
+
+    ids: Int[Array, "rows width"]
+    positions: Int[Array, "rows width"]
+    ends: Int[Array, "rows width"]
+    at: Int[Array, "rows targets"]
+    tokens: Int[Array, "rows targets"]
+    owners: Int[Array, "rows targets"]
+    hidden: Float[Array, "rows width features"] | None = None
+    frozen: int = field(default=0, metadata={"static": True})
+    choices: tuple[int, int] | None = field(default=None, metadata={"static": True})
+
+    def __call__(self, decoder: Decoder) -> Float[Array, "rows outputs classes"]:
+        x = self.run(decoder, len(decoder.layers))
+        logits = decoder.output(jnp.take_along_axis(x, self.at[..., None], 1))
+        if self.choices is None:
+            return logits
+        chosen = jnp.take_along_axis(logits, jnp.maximum(self.tokens, 0)[..., None], -1)
+        log_probs = chosen - jax.nn.logsumexp(logits, -1, keepdims=True)
+        owned = self.owners[..., None] == jnp.arange(math.prod(self.choices))[None, None]
+        sums = jnp.where(owned.any(1), (log_probs * owned).sum(1), _NO_CHOICE)
+        return sums.reshape(-1, *self.choices)
+
+    def run(self, decoder: Decoder, layers: int) -> Float[Array, "rows width features"]:
+        """The residual stream after this many layers."""
+        x, rotation = _embed(decoder.embed, self.ids, self.positions)
+        x = x if self.hidden is None else self.hidden
+        for number in range(self.frozen, layers):
+            x = _block(decoder.layers[number], x, rotation, self.ends)
+        return x
+
+    def after(self, decoder: Decoder, frozen: int) -> Trees:
+        """These inputs with the lowest layers already run, for training that leaves them frozen."""
+        rows, width = self.ids.shape
+        size = min(rows, math.ceil(_FROZEN_TOKENS / width))
+        hidden = np.empty((rows, width, decoder.config.width), np.float32)
+        for start in range(0, rows, size):
+            index = np.arange(start, start + size) % rows
+            hidden[index] = jax.tree.map(lambda a, i=index: a[i], self).run(decoder, frozen)
+        return replace(self, hidden=hidden, frozen=frozen)  # type: ignore[arg-type]
+
+
+@jax.jit
+def _embed(embed: Any, ids: Array, positions: Array) -> tuple[Array, Rotation]:
+    return embed(ids, positions)
+
+
+@jax.jit  # so that alike layers are traced once
+def _block(block: Any, x: Array, rotation: Rotation, ends: Int[Array, "rows width"]) -> Array:
+    place = jnp.arange(ends.shape[1])
+    query, key = place[None, None, :, None], place[None, None, None, :]
+    visible = (key <= query) & (query < ends[:, None, None, :])
+    return block(x, rotation, lambda q, k, v: jax.nn.dot_product_attention(q, k, v, mask=visible))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Texts:
+    """An encoder's inputs, end to end. Calling them on a classifier gives each text's logits."""
+
+    rows: Rows
+
+    def __call__(self, classifier: Encoder) -> Float[Array, "rows texts classes"]:
+        relative = classifier.relative_positions(np.shape(self.rows.ids)[1])
+        return classifier.run(self.rows, relative)
+
+
+def pack_replies(examples: Sequence[Example], per_row: int) -> tuple[Trees, np.ndarray]:
+    """Inputs and targets, negative for padding: the replies' tokens, or the choices' labels."""
+    shared = _common_length(*(e.prompt for e in examples))
+    targets = np.array([sum(map(len, e.replies)) for e in examples])
+    fed = targets + [len(e.prompt) - shared - len(e.replies) + 1 for e in examples]
+    rows = [[examples[i] for i in row] for row in deal(np.stack([fed, targets], 1), per_row)]
+    choices = max(len(e.replies) for e in examples)
+    ids, positions, ends, at, tokens, owners = zip(*(_tree(r, choices) for r in rows), strict=True)
+    own_ends = np.arange(1, max(map(len, ids)) + 1, dtype=np.int32)  # padding sees itself alone
+    trees = Trees(
+        *(_pad(ids, 0), _pad(positions, 0), np.maximum(_pad(ends, 0), own_ends)),
+        *(_pad(at, 0), _pad(tokens, -1), _pad(owners, -1)),
+    )
+    if examples[0].label is None:
+        return trees, np.asarray(trees.tokens)
+    labels = _pad([[e.label for e in row] for row in rows], -1)
+    return replace(trees, choices=(labels.shape[1], choices)), labels
+
+
+def _tree(row: Sequence[Example], choices: int) -> tuple[list[int], ...]:
+    """The first six fields of `Trees`, for one row. Sorted sequences are in depth-first order."""
+    ids, positions, ends, at, tokens, owners = (list[int]() for _ in range(6))
+    sequences = sorted(
+        (example.prompt + reply[:-1], reply, number * choices + choice)
+        for number, example in enumerate(row)
+        for choice, reply in enumerate(example.replies)
+    )
+    path: list[int] = []
+    for fed, reply, owner in sequences:
+        known = _common_length([ids[place] for place in path], fed)
+        path[known:] = range(len(ids), len(ids) + len(fed) - known)
+        ids += fed[known:]
+        positions += range(known, len(fed))
+        ends += [0] * (len(fed) - known)
+        for place in path:
+            ends[place] = len(ids)
+        at += path[-len(reply) :]
+        tokens += reply
+        owners += [owner] * len(reply)
+    return ids, positions, ends, at, tokens, owners
+
+
+def pack_texts(
+    texts: Sequence[Encoding], labels: Sequence[int], per_row: int
+) -> tuple[Texts, np.ndarray]:
+    """Inputs, and each text's label, negative for padding."""
+    lengths = np.array([len(text.ids) for text in texts])
+    rows = deal(np.stack([lengths, np.ones_like(lengths)], 1), per_row)
+    packed = Rows(
+        ids=_pad([[t for i in row for t in texts[i].ids] for row in rows], 0),
+        type_ids=_pad([[t for i in row for t in texts[i].type_ids] for row in rows], 0),
+        positions=_pad([[p for i in row for p in range(lengths[i])] for row in rows], 0),
+        segments=_pad([np.repeat(row, lengths[row]) for row in rows], -1),
+        starts=_pad([np.cumsum(lengths[row]) - lengths[row] for row in rows], 0),
+    )
+    return Texts(packed), _pad([[labels[i] for i in row] for row in rows], -1)
+
+
+def deal(sizes: Int[np.ndarray, "examples measures"], per_row: int) -> list[list[int]]:
+    """Examples by row, so that rows are nearly equal in every measure of size.
+
+    A row has about `per_row` examples, or as many as it takes to match the largest example. Large
+    examples go first, each to the row that it leaves least full.
+
+    Example:
+        >>> sorted(map(sorted, deal(np.array([[4], [1], [3], [2]]), 2)))
+        [[0, 1], [2, 3]]
+    """
+    count = min(math.ceil(len(sizes) / per_row), *(sizes.sum(0) // sizes.max(0)))
+    shares, random = sizes / sizes.sum(0), np.random.default_rng(0)
+    order = random.permutation(len(sizes))  # else a sorted file would fill rows with one label
+    rows: list[list[int]] = [[] for _ in range(count)]
+    loads = np.zeros((count, sizes.shape[1]))
+    for example in order[np.argsort(-shares[order].max(1), stable=True)]:
+        tried = random.choice(count, min(count, _CANDIDATES), replace=False)
+        row = tried[(loads[tried] + shares[example]).max(1).argmin()]
+        loads[row] += shares[example]
+        rows[row].append(int(example))
+    return [row for row in rows if row]
+
+
+def _common_length(*sequences: Sequence[int]) -> int:
+    return len([*takewhile(lambda column: len(set(column)) == 1, zip(*sequences, strict=False))])
+
+
+def _pad(rows: Sequence[Any], value: int) -> Any:
+    padded = np.full((len(rows), max(map(len, rows))), value, np.int32)
+    for number, row in enumerate(rows):
+        padded[number, : len(row)] = row
+    return padded

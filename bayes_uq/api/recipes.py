@@ -1,0 +1,106 @@
+"""The options of fine-tuning, and each method's settings for it. `--help` imports this file."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from bayes_uq.errors import InputError
+from bayes_uq.generation.options import MAX_MEMBERS, Options, check_count
+
+if TYPE_CHECKING:
+    from bayes_uq.posteriors.method import Method
+
+# Each method's arguments where they differ from its own defaults, which suit small networks.
+RECIPES: dict[str, dict[str, Any]] = {
+    "lora": {"members": 1},
+    "mc_dropout": {},
+    "deep_ensemble": {},
+    "batch_ensemble": {},
+    "variational": {},
+    "mcmc": {},
+    "laplace": {},
+    "swag": {},
+    "deep_gp": {},
+    "sngp": {},
+}
+FOR_CLASSIFIERS = ("deep_gp", "sngp")
+LEARNING_RATES = {"answers": 5e-3, "choices": 5e-4, "labels": 1e-3}
+EPOCHS, LEAST_STEPS = 3, 200
+_MEMBERS = {"deep_ensemble": "members", "batch_ensemble": "members", "mcmc": "chains"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """How to fine-tune.
+
+    Attributes:
+        method: A name in `RECIPES`, of which "lora" is plain LoRA, with no posterior. Or a method
+            such as `bq.swag(rank=4)`, which then stands for `members`, `rank` and `layers`.
+        steps: By default enough for three passes over the rows, and at least 200.
+        batch_size: About how many examples each step sees.
+        learning_rate: Adam's peak rate. By default as in `LEARNING_RATES` for a named method.
+        members: Of an ensemble, or how many Markov chains.
+        rank: Of the LoRA adapters.
+        layers: How many of the top layers get adapters. With 0 only a classifier's head trains.
+        system: The system message. The default gives none; `None` gives that of `score`.
+        stop: The first of these ends each answer, in place of the model's end token.
+    """
+
+    method: str | Method = "deep_ensemble"
+    steps: int | None = None
+    batch_size: int = 16
+    learning_rate: float | None = None
+    members: int | None = None
+    rank: int = 8
+    layers: int = 4
+    system: str | None = ""
+    stop: tuple[str, ...] = ()
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if isinstance(self.method, str) and self.method not in RECIPES:
+            raise InputError(f"There is no method {self.method!r}. Methods: {', '.join(RECIPES)}.")
+        if self.steps is not None:
+            check_count("steps", self.steps, 1, 10**9)
+        if self.members is not None:
+            check_count("members", self.members, 1, MAX_MEMBERS)
+            if self.method not in list(_MEMBERS):
+                raise InputError(
+                    f"In fitting, members is for {', '.join(_MEMBERS)}. Other methods give as many "
+                    "members as you ask for when you score."
+                )
+        check_count("batch_size", self.batch_size, 1)
+        check_count("rank", self.rank, 1, 1024)
+        check_count("layers", self.layers, 0)
+        if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:
+            raise InputError(f"learning_rate must be above 0, not {self.learning_rate}.")
+        object.__setattr__(self, "stop", Options(stop=self.stop, seed=self.seed).stop)
+
+    def steps_for(self, examples: int) -> int:
+        """How many steps to take on this many examples."""
+        return self.steps or max(math.ceil(EPOCHS * examples / self.batch_size), LEAST_STEPS)
+
+    def build(self, *, depth: int, steps: int, classifier: bool) -> Method:
+        """The method, for a model with `depth` layers."""
+        if not isinstance(self.method, str):
+            return self.method
+        if not classifier and (self.method in FOR_CLASSIFIERS or not self.layers):
+            subject = self.method if self.layers else "Training no layers"
+            raise InputError(f"{subject} is for a classifier, on rows of 'text' and 'label'.")
+        arguments = dict(RECIPES[self.method])
+        if self.members is not None:
+            arguments[_MEMBERS[self.method]] = self.members
+        if self.method == "mcmc":
+            arguments["draws"] = min(8, max(steps // 3, 1))
+        if self.layers:
+            where = [f"layers.{layer}" for layer in range(depth)[-self.layers :]]
+            arguments |= {"rank": self.rank, "where": where + ["pooler"] * classifier}
+        elif self.method in ("mc_dropout", "batch_ensemble"):
+            raise InputError(f"{self.method} acts on adapters, so it needs at least one layer.")
+        else:
+            arguments["on"] = "head"
+        name = "deep_ensemble" if self.method == "lora" else self.method
+        return getattr(import_module(f"bayes_uq.posteriors.{name}"), name)(**arguments)
