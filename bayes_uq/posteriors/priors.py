@@ -85,7 +85,7 @@ class NoiseContrastive:
         inputs = jax.tree.unflatten(layout, [perturb(first) if continuous else first, *rest])
         loss.outputs(intercept(model, head, moments), inputs)
         mean, variance = (part.astype(jnp.float32) for part in seen[-1])
-        centre = 0.0
+        centre = mean  # a pull of the logits towards zero would outweigh the labels
         if isinstance(loss, Gaussian):
             if loss.per_input:  # raising the predicted noise must not satisfy the prior
                 mean, variance = (jnp.split(part, 2, axis=-1)[0] for part in (mean, variance))
@@ -104,7 +104,7 @@ def noise_contrastive(
     Beside the Gaussian prior on the weights, it adds `weight KL(N(y, output_std²) || q(μ(x̃)))`,
     averaged over outputs. `q(μ(x̃))` is the Gaussian that the head's posterior gives the predicted
     mean at `x̃ = x + input_std ε`; for tokens, `x` is what the head reads. `y` is the target in
-    regression, and 0 for logits. Standardise the data.
+    regression; logits are only widened. Standardise the data.
     """
     require_positive(input_std=input_std, output_std=output_std, weight=weight)
     return NoiseContrastive(input_std=input_std, output_std=output_std, weight=weight)

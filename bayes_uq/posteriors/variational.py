@@ -14,8 +14,10 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import Weights, join_path, split
+from bayes_uq.layers.projection import feature_shapes
 from bayes_uq.layers.rank_one import FastWeight
 from bayes_uq.layers.weight_noise import kernel_sites, with_flipout, with_local_noise
+from bayes_uq.posteriors.features import layer_at
 from bayes_uq.posteriors.gaussians import MeanField, in_float32, normal_like
 from bayes_uq.posteriors.posterior import Posterior
 from bayes_uq.posteriors.priors import NoiseContrastive, gaussian_kl
@@ -50,12 +52,17 @@ class Variational(MeanField):
         if self.on in ("lora", "rank_one"):
             chosen = {name: v for name, v in chosen.items() if _is_random_adapter(name, v)}
         mean = in_float32(chosen)
+        std = {name: self._first_std(weight) for name, weight in mean.items()}
         if isinstance(self.prior, NoiseContrastive):
             kernel = join_path(self._last_layer(model), "kernel")
             if kernel not in (picked := self.pick(model)):
                 raise InputError(f"noise_contrastive needs a head that trains; {kernel} does not.")
             mean |= in_float32({kernel: picked[kernel]})
-        return model, {"mean": mean, "std": {n: self._first_std(w) for n, w in mean.items()}}
+            # The contrastive term divides by the head's variance, so that cannot start tiny.
+            inputs = math.prod(feature_shapes(layer_at(model, self._last_layer(model)))[0])
+            wide = self.initial_std or self.prior.output_std / (3 * math.sqrt(inputs))
+            std[kernel] = jnp.full(mean[kernel].shape, wide, jnp.float32)
+        return model, {"mean": mean, "std": std}
 
     def _last_layer(self, model: nnx.Module) -> str:
         return (self if self.on == "head" else replace(self, where=None)).head_path(model)

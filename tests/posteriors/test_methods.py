@@ -92,7 +92,9 @@ METHODS = {
     "swag": bq.swag(where=["head", "norm"]),
     "deep_gp": bq.deep_gp(inducing=8, width=4, rank=2, where="value"),
     "sngp": bq.sngp(features=32, bound=1.5, bounded=["attention.out", "mlp"]),
-    "variational": bq.variational(where="head", prior=bq.noise_contrastive(), kl_weight=0.1),
+    "variational": bq.variational(
+        where=["out", "head"], prior=bq.noise_contrastive(output_std=0.3), kl_weight=0.1
+    ),
     "variational_lora": bq.variational(rank=2, where="attention.out"),
     "variational_rank_one": bq.variational(on="rank_one", where="value"),
     "ivon": bq.ivon(rank=2, where="value"),
