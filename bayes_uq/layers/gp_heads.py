@@ -1,7 +1,10 @@
 """Gaussian processes that stand in for a model's last linear layer."""
 
+import math
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -19,7 +22,8 @@ class GPHead(nnx.Module):
         adapted: Whether `adapt` has been called.
     """
 
-    def __init__(self, inputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int) -> None:
+        self.in_features, self.out_features = inputs, outputs
         self.adapted = Noise(jnp.zeros((), bool))
         self.centre = Noise(jnp.zeros(inputs, jnp.float32))
         self.scale = Noise(jnp.ones(inputs, jnp.float32))
@@ -54,7 +58,7 @@ class DeepGPHead(GPHead):
     def __init__(
         self, inputs: int, outputs: int, *, layers: int, inducing: int, width: int
     ) -> None:
-        super().__init__(inputs)
+        super().__init__(inputs, outputs)
         width = min(width, inputs)
         self.components = Noise(jnp.eye(inputs, width)) if width < inputs else None
         self.hidden = nnx.List(
@@ -79,13 +83,21 @@ class DeepGPHead(GPHead):
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         h, sign = self._reduce(x.reshape(-1, x.shape[-1])), self.sign[...]
+        layers = [*self.hidden, self.last]
+        shapes = [(gp.outputs, len(h)) if self.fitting else (gp.path_size,) for gp in layers]
+        # One flat draw, since each call to the generator is slow both to compile and to run.
+        ends = np.cumsum([math.prod(shape) for shape in shapes])
         key = jax.random.wrap_key_data(self.key[...], impl="threefry2x32")
-        *keys, last_key = jax.random.split(key, len(self.hidden) + 1)
-        for layer, key in zip(self.hidden, keys, strict=True):
-            mean, deviation = self._draw(layer, h, key)
-            h = h + mean + (deviation if self.fitting else sign * deviation)
-        mean, deviation = self._draw(self.last, h, last_key)
-        return (mean + sign * deviation).reshape(*x.shape[:-1], mean.shape[-1])
+        noises = jnp.split(jax.random.normal(key, (ends[-1],), h.dtype), ends[:-1])
+        for layer, noise, shape in zip(layers, noises, shapes, strict=True):
+            if self.fitting:
+                mean, variance = layer.marginals(h)
+                deviation = jnp.sqrt(variance + 1e-12) * noise.reshape(shape).T
+            else:
+                mean, deviation = layer.path(h, noise)
+            if layer is not self.last:
+                h = h + mean + (deviation if self.fitting else sign * deviation)
+        return (mean + sign * deviation).reshape(*x.shape[:-1], self.out_features)
 
     def kl(self) -> Float[Array, ""]:
         """From the prior, in nats, over all layers."""
@@ -94,12 +106,6 @@ class DeepGPHead(GPHead):
     def _reduce(self, x: Float[Array, "rows inputs"]) -> Float[Array, "rows width"]:
         x = self.standardise(x)
         return x if self.components is None else dot(x, self.components[...])
-
-    def _draw(self, layer: SparseGP, h: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
-        if not self.fitting:
-            return layer.path(h, key)
-        mean, variance = layer.marginals(h)
-        return mean, jnp.sqrt(variance + 1e-12) * jax.random.normal(key, mean.shape, mean.dtype)
 
 
 class RandomFeatureHead(GPHead):
@@ -111,7 +117,7 @@ class RandomFeatureHead(GPHead):
     def __init__(
         self, inputs: int, outputs: int, *, features: int, length: float, key: PRNGKeyArray
     ) -> None:
-        super().__init__(inputs)
+        super().__init__(inputs, outputs)
         first, second = jax.random.split(key)
         self.frequencies = Noise(jax.random.normal(first, (inputs, features)) / length)
         self.phases = Noise(jax.random.uniform(second, (features,), maxval=2 * jnp.pi))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 JITTER = 1e-4  # times the kernel's variance; the usual 1e-6 does not factorise in float32
 FREQUENCIES = 256  # of a function drawn from the prior
@@ -26,74 +26,102 @@ class SparseGP(nnx.Module):
         def filled(value: float, *shape: int) -> nnx.Param:
             return nnx.Param(jnp.asarray(np.full(shape, value, np.float32)))
 
+        self.outputs = outputs
+        self.path_size = FREQUENCIES * (inputs + 2 * outputs) + 2 * inducing * outputs
         self.inducing = filled(0, inducing, inputs)
         self.log_length = filled(np.log(inputs) / 2, inputs)
         self.log_std = filled(0)
-        self.mean = filled(0, inducing, outputs)
-        self.log_diagonal = filled(np.log(spread), inducing, outputs)
-        self.lower = filled(0, inducing, outputs, inducing)
+        self.mean = filled(0, outputs, inducing)
+        self.log_diagonal = filled(np.log(spread), outputs, inducing)
+        self.upper = filled(0, outputs, inducing, inducing)  # of Rᵀ; the rest is never read
 
     def marginals(
         self, x: Float[Array, "rows inputs"]
     ) -> tuple[Float[Array, "rows outputs"], Float[Array, "rows outputs"]]:
         """Means `aᵀm` and variances `k(x, x) - |a|² + |Rᵀa|²`, where `a = L⁻¹ k(Z, x)`."""
-        a, root, std = self._project(x, self._whitener()), self._root(), jnp.exp(self.log_std[...])
-        spread = dot(a, root.reshape(len(root), -1)).reshape(len(x), *root.shape[1:])
-        unexplained = jnp.maximum(1 - jnp.sum(a**2, -1, keepdims=True), 0)
-        return std * dot(a, self.mean[...]), std**2 * (unexplained + jnp.sum(spread**2, -1))
+        a, std = self._project(x, self._whitener()), jnp.exp(self.log_std[...])
+        variance = jnp.maximum(1 + _variance_change(self._root(), a), 0)
+        return std * dot(self.mean[...], a).T, std**2 * variance.T
 
     def path(
-        self, x: Float[Array, "rows inputs"], key: PRNGKeyArray
+        self, x: Float[Array, "rows inputs"], normals: Float[Array, "path_size"]
     ) -> tuple[Float[Array, "rows outputs"], Float[Array, "rows outputs"]]:
-        """The mean, and how far from it lies the one function that `key` names.
+        """The mean, and how far from it lies the one function that `normals` names.
 
         That function is `g(x) + aᵀ(v - L⁻¹ g(Z))`, with `g` from the prior and `v` from the
         posterior (Wilson et al. 2020). Each `g` has Fourier frequencies of its own, so the draws'
         covariance is exact, however few those are.
         """
         whitener, root, z = self._whitener(), self._root(), self.inducing[...]
-        (inducing, inputs), outputs = z.shape, root.shape[1]
-        sizes = np.array([FREQUENCIES * inputs, 2 * FREQUENCIES * outputs, 2 * inducing * outputs])
-        parts = jnp.split(jax.random.normal(key, (sizes.sum(),), x.dtype), sizes.cumsum()[:-1])
+        (inducing, inputs), outputs = z.shape, self.outputs
+        parts = jnp.split(normals, [FREQUENCIES * inputs, FREQUENCIES * (inputs + 2 * outputs)])
         frequencies = parts[0].reshape(inputs, -1) / jnp.exp(self.log_length[...])[:, None]
         amplitudes = parts[1].reshape(2, FREQUENCIES, outputs) * FREQUENCIES**-0.5
         jitter, noise = parts[2].reshape(2, inducing, outputs)
 
         angles = dot(jnp.concatenate([z, x]), frequencies)
         prior = dot(jnp.cos(angles), amplitudes[0]) + dot(jnp.sin(angles), amplitudes[1])
-        drawn = jnp.einsum("ioj,jo->io", root, noise, precision="highest")
+        drawn = jnp.einsum("oji,jo->io", root, noise, precision="highest")
         correction = drawn - dot(whitener, prior[:inducing] + JITTER**0.5 * jitter)
         a, std = self._project(x, whitener), jnp.exp(self.log_std[...])
-        return std * dot(a, self.mean[...]), std * (prior[inducing:] + dot(a, correction))
+        return std * dot(self.mean[...], a).T, std * (prior[inducing:] + dot(a.T, correction))
 
     def kl(self) -> Float[Array, ""]:
         """`KL(q(v) || N(0, I))` in nats, summed over the outputs."""
-        mean = self.mean[...]
-        squares = jnp.sum(self._root() ** 2) + jnp.sum(mean**2)
-        return (squares - mean.size) / 2 - jnp.sum(self.log_diagonal[...])
+        mean, log_diagonal = self.mean[...], self.log_diagonal[...]
+        diagonal = jnp.sum(jnp.expm1(2 * log_diagonal) - 2 * log_diagonal)
+        return (jnp.sum(self._upper() ** 2) + diagonal + jnp.sum(mean**2)) / 2
 
-    def _root(self) -> Float[Array, "inducing outputs inducing"]:
-        # With the outputs in the middle, all of them meet `a` in one matrix product.
-        column = jnp.arange(len(self.lower))
-        row, diagonal = column[:, None, None], jnp.exp(self.log_diagonal[...])[..., None]
-        return jnp.where(row > column, self.lower[...], jnp.where(row == column, diagonal, 0))
+    def _upper(self) -> Float[Array, "outputs inducing inducing"]:
+        return self.upper[...] * np.tri(self.upper.shape[-1], k=-1, dtype=np.float32).T
+
+    def _root(self) -> Float[Array, "outputs inducing inducing"]:
+        """`Rᵀ`."""
+        index = np.arange(self.upper.shape[-1])
+        return self._upper().at[:, index, index].add(jnp.exp(self.log_diagonal[...]))
 
     def _whitener(self) -> Float[Array, "inducing inducing"]:
         """`L⁻¹`, for a kernel of unit variance."""
         z = self.inducing[...] / jnp.exp(self.log_length[...])
         return inverse_cholesky(jnp.exp(-_own_distances(z) / 2) + JITTER * jnp.eye(len(z)))
 
-    def _project(self, x: Array, whitener: Array) -> Float[Array, "rows inducing"]:
+    def _project(self, x: Array, whitener: Array) -> Float[Array, "inducing rows"]:
         """`a`, for a kernel of unit variance."""
         length = jnp.exp(self.log_length[...])
-        distances = squared_distances(x / length, self.inducing[...] / length)
+        distances = squared_distances(self.inducing[...] / length, x / length)
         # The cap keeps products of far points' values from going subnormal, which is slow.
-        return dot(jnp.exp(-jnp.clip(distances, 0, 60) / 2), whitener.T)
+        return dot(whitener, jnp.exp(-jnp.clip(distances, 0, 60) / 2))
 
 
 def squared_distances(x: Float[Array, "n dims"], z: Float[Array, "m dims"]) -> Float[Array, "n m"]:
     """By a matrix product, so rounding can leave one slightly negative."""
     return jnp.sum(x**2, -1)[:, None] + jnp.sum(z**2, -1) - 2 * dot(x, z.T)
+
+
+@jax.custom_vjp
+def _variance_change(
+    roots: Float[Array, "outputs m m"], a: Float[Array, "m rows"]
+) -> Float[Array, "outputs rows"]:
+    """`aᵀ(R Rᵀ - I) a`, most of a step's cost. Symmetry saves one of three large products."""
+    return _change_forward(roots, a)[0]
+
+
+def _change_forward(roots: Array, a: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+    changes = dot(roots.mT, roots) - jnp.eye(len(a), dtype=a.dtype)
+    products = jnp.tensordot(changes, a, 1, precision="highest")
+    sums = dot(jnp.ones((len(roots), 1, len(a)), a.dtype), products * a)  # faster than `sum`
+    return sums[:, 0], (roots, a, products)
+
+
+def _change_backward(saved: tuple[Array, Array, Array], slope: Array) -> tuple[Array, Array]:
+    # Without the barrier, XLA works the slope out again for every entry that it multiplies.
+    (roots, a, products), twice = saved, jax.lax.optimization_barrier(2 * slope)
+    changes = jnp.tensordot(twice[:, None] * a, a, (2, 1), precision="highest")
+    terms = twice[:, None] * products
+    return dot(roots, changes), sum(terms[1:], terms[0]) if len(terms) <= 32 else terms.sum(0)
+
+
+_variance_change.defvjp(_change_forward, _change_backward)
 
 
 def _own_distances(z: Float[Array, "m dims"]) -> Float[Array, "m m"]:
@@ -106,8 +134,14 @@ def _own_distances(z: Float[Array, "m dims"]) -> Float[Array, "m m"]:
 @jax.custom_jvp
 def inverse_cholesky(matrix: Float[Array, "m m"]) -> Float[Array, "m m"]:
     """`L⁻¹`, where `L Lᵀ = matrix`. Its derivative takes products alone, and no more solves."""
-    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(matrix), identity, lower=True)
+    size = len(matrix)
+    solve = partial(jax.scipy.linalg.solve_triangular, jnp.linalg.cholesky(matrix), lower=True)
+    if size > 128:
+        return solve(jnp.eye(size, dtype=matrix.dtype))
+    # From 1,024 unknowns OpenBLAS wakes threads that fight XLA's, and takes many times longer.
+    width = min(1023 // size, size)
+    columns = jnp.eye(size, -(-size // width) * width, dtype=matrix.dtype).reshape(size, -1, width)
+    return jax.vmap(solve, 1, 1)(columns).reshape(size, -1)[:, :size]
 
 
 @inverse_cholesky.defjvp

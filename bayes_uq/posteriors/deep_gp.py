@@ -13,7 +13,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from bayes_uq.errors import InputError
 from bayes_uq.layers.gp_heads import DeepGPHead
 from bayes_uq.layers.graph import Weights, join_path
-from bayes_uq.posteriors.gp_head import SAMPLE, WithGPHead, current, find_head, gp_path, layer_at
+from bayes_uq.posteriors.features import layer_at
+from bayes_uq.posteriors.gp_head import SAMPLE, WithGPHead, current, find_head, gp_path
 from bayes_uq.posteriors.subspace import Placement, require_positive
 
 if TYPE_CHECKING:

@@ -18,6 +18,7 @@ from bayes_uq.layers.gp_heads import GPHead
 from bayes_uq.layers.graph import Graph, Weights, join_path, split, variables
 from bayes_uq.layers.projection import feature_shapes
 from bayes_uq.layers.select import intercept, replace_layers
+from bayes_uq.posteriors.features import layer_at
 from bayes_uq.posteriors.likelihoods import LOG_STD, PREFIX
 from bayes_uq.posteriors.posterior import Posterior
 from bayes_uq.posteriors.subspace import Subspace
@@ -110,11 +111,6 @@ def current(state: State, trainable: Weights) -> Weights:
     return state.buffers | state.extra["fixed"] | trainable
 
 
-def layer_at(model: nnx.Module, path: str) -> Any:
-    """The layer with this dotted path."""
-    return next(m for p, m in nnx.iter_modules(model) if ".".join(map(str, p)) == path)
-
-
 def find_head(placed: nnx.Module) -> str:
     """The path of the GP."""
     paths = (path for path, module in nnx.iter_modules(placed) if isinstance(module, GPHead))
@@ -129,27 +125,25 @@ def gp_path(graph: Graph) -> str:
 
 def head_inputs(
     problem: Problem, weights: Weights, batch: PyTree
-) -> tuple[Float[Array, "rows inputs"], Float[Array, "rows outputs"], Float[Array, ""]]:
-    """What the head reads and writes on a batch, with the noise off, and the batch's loss."""
+) -> tuple[Float[Array, "rows inputs"], Float[Array, ""]]:
+    """What the head reads on a batch, and the loss with the head at its prior mean, zero."""
     seen = []
 
     def note(head: GPHead, x: Array) -> Array:
-        y = head(x)  # type: ignore[operator]
-        seen.append((x.reshape(-1, x.shape[-1]).astype(jnp.float32), y.reshape(-1, y.shape[-1])))
-        return y
+        seen.append(x.reshape(-1, head.in_features).astype(jnp.float32))
+        return jnp.zeros((*x.shape[:-1], head.out_features), jnp.float32)
 
     path = gp_path(problem.posterior.graph)
     loss = problem.score(intercept(problem.posterior.module(weights), path, note), batch, weights)
     if not seen:
         raise InputError(f"The model never calls {path!r}. Name its last layer with head=.")
-    inputs, outputs = (jnp.concatenate(parts) for parts in zip(*seen, strict=True))
-    return inputs, outputs, loss
+    return jnp.concatenate(seen), loss
 
 
 def _gather(problem: Problem, state: State, batch: PyTree) -> tuple[State, Float[Array, ""]]:
     """Add a batch to the sample, and adapt the head if that is enough."""
     weights, path = current(state, state.trainable), gp_path(problem.posterior.graph)
-    x, _, loss = head_inputs(problem, weights, batch)
+    x, loss = head_inputs(problem, weights, batch)
     x, seen = x[:: math.ceil(len(x) / SAMPLE)], state.extra["seen"]
     sample = state.extra["sample"].at[seen + jnp.arange(len(x))].set(x, mode="drop")
     seen += len(x)

@@ -21,14 +21,8 @@ from bayes_uq.layers.projection import LINEAR_LAYERS, feature_shapes
 from bayes_uq.layers.select import select
 from bayes_uq.layers.sparse_gp import dot
 from bayes_uq.layers.spectral import bound_norm, power_iteration
-from bayes_uq.posteriors.gp_head import (
-    WithGPHead,
-    current,
-    find_head,
-    gp_path,
-    head_inputs,
-    layer_at,
-)
+from bayes_uq.posteriors.features import layer_at
+from bayes_uq.posteriors.gp_head import WithGPHead, current, find_head, gp_path, head_inputs
 from bayes_uq.posteriors.likelihoods import Categorical, Gaussian
 from bayes_uq.posteriors.posterior import Posterior
 from bayes_uq.posteriors.subspace import Placement, require_positive
@@ -210,8 +204,9 @@ def _weighted_features(
 ) -> Float[Array, "rows features"]:
     """`sqrt(c) φ` for each row that the head reads; `c` is 0 on a token that is skipped."""
     weights, loss = posterior.shared | posterior.centre, problem.loss
-    x, outputs, _ = head_inputs(problem, weights, batch)
-    features = layer_at(posterior.module(), gp_path(posterior.graph)).features(x)
+    x, _ = head_inputs(problem, weights, batch)
+    head = layer_at(posterior.module(), gp_path(posterior.graph))
+    features, outputs = head.features(x), head(x)
     if isinstance(loss, Gaussian):
         return features * jnp.sqrt(jnp.mean(1 / loss.moments(outputs, weights)[1], 1))[:, None]
     if isinstance(loss, Categorical) and loss.per_token:
