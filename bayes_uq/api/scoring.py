@@ -82,7 +82,7 @@ def score_stream(
     if members is not None and needs & FROM_MEMBERS:
         # The importance weights need equal shares, drawn from each member's own distribution.
         each = max(1, round((settings.samples or DEFAULT_SAMPLES) / members.members))
-        draws = each * members.members if "member_samples" in needs else 0
+        draws = each * members.members if "member_samples" in needs and settings.samples != 0 else 0
         stream = add_members(stream, members, needs, draws=draws, sampling=Sampling())
     if needs & FROM_NLI:
         nli = partial(load_nli, settings.nli, engines.centre.model.embed.tokens.dtype)

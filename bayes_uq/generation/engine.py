@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import jax
 import numpy as np
@@ -44,7 +45,7 @@ class Engine:
         model: A language model, or a posterior over one.
         key: Draws the posterior's members. Without it the engine runs the centre alone.
         members: How many.
-        slots: The tokens that the cache holds at first. It grows if a request needs more.
+        slots: The tokens that the cache holds at first. It grows if one request alone needs more.
     """
 
     def __init__(
@@ -76,37 +77,44 @@ class Engine:
     ) -> Iterator[tuple[Completion, ...]]:
         """Each request's completions, in order. Requests are read only as there is room."""
         jobs = (Job(request, self.model, self.members) for request in requests)
-        upcoming = next(jobs, None)
-        if upcoming is None:
+        upcoming = deque(islice(jobs, 1))  # the next job, after any that were sent back
+        if not upcoming:
             return
         memory = self._idle.pop() if self._idle else self._new_memory()
-        started: deque[Job] = deque()
+        unreported = upcoming.copy()
         running: list[Job] = []
         # Nodes used, and the most that could have been, by finished jobs. Answers are mostly far
         # shorter than their limit, so reserving the worst case would leave steps half empty.
         used = allowed = 1
-        while upcoming or started:
+        while upcoming or unreported:
             while (
                 upcoming
-                and len(started) < _MAX_AHEAD
+                and (len(unreported) < _MAX_AHEAD or upcoming[0] is not unreported[-1])
                 and sum(job.pending for job in running) < self._step_sizes[-1]
-                and self._admit(upcoming, running, memory, min(1, 1.5 * used / allowed))
+                and self._admit(upcoming[0], running, memory, min(1, 1.5 * used / allowed))
             ):
-                started.append(upcoming)
-                running.append(upcoming)
-                upcoming = next(jobs, None)
-            if any(job.pending for job in running):
+                if (job := upcoming.popleft()).pending:
+                    running.append(job)
+                if not upcoming:
+                    upcoming.extend(islice(jobs, 1))
+                    unreported.extend(upcoming)
+            while not memory.pool.free and len(running) > 1:  # the guess was too hopeful
+                upcoming.appendleft(youngest := running.pop())
+                memory.pool.release(youngest.slots)
+                youngest.restart()
+                used = allowed = 1
+            if running:
                 self._step(running, memory, sampling)
             for job in running:
-                if job.strands and not job.pending:
+                if not job.pending:
                     used, allowed = used + job.nodes, allowed + job.worst_case
                     memory.pool.remember(job.slots[: len(job.stem)])
                     memory.pool.release(job.slots)
             running = [job for job in running if job.pending]
             if not (running or upcoming) and memory.pool.capacity == self._slots:
                 self._idle = [memory]  # before the last yield, which may never be resumed
-            while started and not started[0].pending:
-                yield tuple(started.popleft().completions())
+            while unreported and not unreported[0].pending:
+                yield tuple(unreported.popleft().completions())
 
     def _new_memory(self) -> _Memory:
         return _Memory(self._stack.new_cache(self._slots), Slots(self._slots))

@@ -73,19 +73,21 @@ class Job:
     """
 
     def __init__(self, request: Request, model: LanguageModel, members: int) -> None:
-        self.request, self._model = request, model
+        self.request, self._model, self._members = request, model, members
         self.stem = request.prompt[:-1] if request.continuations else ()
-        self.strands = [Strand(continuation, members) for continuation in request.continuations]
-        self.slots: list[int] = []
-        self.fed = 0
-        self.waiting: deque[Node] = deque()
         self.worst_case = sum(
             len(c.given or ()) or request.max_new_tokens for c in request.continuations
         )
-        # A stop string spans no more tokens than it has bytes.
-        self._stop_window = max((len(stop.encode()) + 1 for stop in request.stop), default=0)
+        self.restart()
+
+    def restart(self) -> None:
+        """Forget all progress. The seeds bring the same tokens back."""
+        self.strands = [Strand(each, self._members) for each in self.request.continuations]
+        self.slots: list[int] = []
+        self.fed = 0
+        self.waiting: deque[Node] = deque()
         if self.strands:
-            root = Node(request.prompt[-1], None, list(self.strands))
+            root = Node(self.request.prompt[-1], None, list(self.strands))
             self.waiting.append(root)
             for strand in self.strands:  # given tokens need not wait for one another
                 node = root
@@ -160,5 +162,5 @@ class Job:
             return True
         if not self.request.stop:
             return False
-        tail = self._model.tokenizer.decode(ids[-self._stop_window :])
-        return any(stop in tail for stop in self.request.stop)
+        text = self._model.tokenizer.decode(ids)  # all of it: a tail may start inside a character
+        return any(stop in text for stop in self.request.stop)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from bayes_uq.errors import InputError
@@ -27,15 +28,15 @@ class Sampling:
     top_p: float = 1.0
 
     def __post_init__(self) -> None:
-        if not 0 < self.temperature < math.inf:
+        if not (isinstance(self.temperature, Real) and 1e-6 <= self.temperature <= 1e6):
             raise InputError(
-                f"temperature must be above 0, not {self.temperature}. It applies to the samples; "
-                "the answer is always greedy."
+                f"temperature must be from 1e-6 to 1e6, not {self.temperature!r}. It applies to "
+                "the samples; the answer is always greedy."
             )
         if self.top_k is not None:
             check_count("top_k", self.top_k, 1, 2**24)
-        if not 0 < self.top_p <= 1:
-            raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
+        if not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):
+            raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,10 +68,13 @@ class Options(Sampling):
             check_count("members", self.members, 1, MAX_MEMBERS)
         check_count("max_new_tokens", self.max_new_tokens, 1)
         check_count("seed", self.seed, 0, 2**32 - 1)
-        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+        given = () if self.stop is None else self.stop
+        stop = tuple(given) if isinstance(given, list | tuple) else (given,)
         if not all(isinstance(text, str) and text for text in stop):
             raise InputError(f"Each stop string must be text that is not empty, not {stop!r}.")
         object.__setattr__(self, "stop", stop)
+        if not isinstance(self.system, str | None):
+            raise InputError(f"system must be text, not {self.system!r}.")
 
     @property
     def sampling(self) -> Sampling:

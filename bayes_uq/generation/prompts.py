@@ -15,6 +15,7 @@ from bayes_uq.records.rows import Row
 
 # Small models answer briefly only when shown how. The engine prefills this once for all rows.
 _SYSTEM = "Answer each question with just the answer, in as few words as possible."
+_ANSWER_ROOM = 32  # tokens
 _EXAMPLES = (
     {
         "context": "Marie Curie was born in Warsaw in 1867 and later moved to Paris.",
@@ -86,10 +87,12 @@ def make_prompt(model: LanguageModel, row: Row, options: Options) -> Prompt:
         ids = tokenizer.encode_chat(_with_system(row["messages"], options.system))
     else:
         text, ids = _pose(tokenizer, row, options.system, examples=_EXAMPLES)
-        if len(ids) + options.max_new_tokens > model.config.max_length:
+        given = [row.get("answer", ""), *row.get("samples", ())]
+        room = _ANSWER_ROOM + max(len(tokenizer.encode_plain(answer)) for answer in given)
+        if len(ids) + room > model.config.max_length:
             text, ids = _pose(tokenizer, row, options.system, examples=())  # ours can give way
         if text is not None:
-            stop = stop or ("\n",)
+            stop = ("\n", *stop)
     _check_fits(model, ids, "The prompt takes", spare=1)
     identity = zlib.crc32(str(row.get("id", ids)).encode(errors="replace"))
     limit = min(options.max_new_tokens, model.config.max_length - len(ids))

@@ -18,7 +18,7 @@ def add_centre(
 
     def ask(evidence: Evidence) -> Request:
         row = evidence.row
-        if "samples" in row:
+        if row.get("samples"):
             evidence.found["texts"] = [text.strip() for text in row["samples"]]
         with evidence.gathering("prompt", "answer", "samples", "texts"):
             prompt = evidence.found["prompt"] = make_prompt(engine.model, row, options)
@@ -28,7 +28,7 @@ def add_centre(
             with evidence.gathering("samples"):
                 if not with_samples:
                     return prompt.request(answer)
-                if "samples" in row:
+                if row.get("samples"):
                     return prompt.request(answer, *map(prompt.given, row["samples"]))
                 return prompt.request(answer, *prompt.draws(count))
             return prompt.request(answer)
@@ -61,7 +61,7 @@ def add_members(
             answer = Continuation(given=evidence["answer"].ids, decompose=True)
             prompt = evidence["prompt"]
             samples = prompt.draws(draws, members=engine.members)
-            if keep_given and "samples" in evidence.row:
+            if keep_given and evidence.row.get("samples"):
                 samples = [prompt.given(text) for text in evidence.row["samples"]]
             return prompt.request(*[answer] * decomposed, *samples)
         return Request()

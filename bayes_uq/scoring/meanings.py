@@ -6,14 +6,14 @@ advance together.
 
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice, product
+from itertools import product
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from bayes_uq.errors import InputError
 from bayes_uq.scoring.evidence import Evidence, Need
-from bayes_uq.scoring.nli import NLI, Pair, Verdicts
+from bayes_uq.scoring.nli import MAX_PAIRS, NLI, Pair, Verdicts
 
 _BATCH_ROWS = 32
 # The clusters reuse the pairs of the matrix, and the members' pairs leave the others untouched.
@@ -59,16 +59,29 @@ def add_meanings(
     with_question: bool,
 ) -> Iterator[Evidence]:
     """Pack the pairs of many rows into each call of the NLI model."""
-    rows = iter(stream)
     with ThreadPoolExecutor(1) as worker:
         nli = worker.submit(load_nli)  # meanwhile the first rows are traced, which takes one core
-        while batch := list(islice(rows, _BATCH_ROWS)):
+        for batch in _batches(stream):
             verdicts = Verdicts(nli.result())
             for need in (need for need in _ORDER if need in needs):
                 inquiries = [_inquire(row, need, verdicts, with_question) for row in batch]
                 while rounds := [pairs for i in inquiries if (pairs := next(i, None)) is not None]:
                     verdicts.ask(pair for pairs in rounds for pair in pairs)
             yield from batch
+
+
+def _batches(stream: Iterable[Evidence]) -> Iterator[list[Evidence]]:
+    """Small at first, so that results show early, and never with many more than `MAX_PAIRS`."""
+    batch: list[Evidence] = []
+    size, pairs = 2, 0
+    for evidence in stream:
+        batch.append(evidence)
+        pairs += len(evidence.found.get("texts") or evidence.found.get("member_samples", ())) ** 2
+        if len(batch) == size or pairs >= MAX_PAIRS:
+            yield batch
+            batch, size, pairs = [], min(2 * size, _BATCH_ROWS), 0
+    if batch:
+        yield batch
 
 
 def _inquire(

@@ -15,6 +15,7 @@ from bayes_uq.models.tokenizer import load_tokenizer
 
 Pair = tuple[str, str]  # premise, hypothesis
 LABELS = ("entail", "neutral", "contradict")
+MAX_PAIRS = 4096
 _SAME = np.array([1, 0, 0], np.float32)
 
 
@@ -51,10 +52,11 @@ class Verdicts:
         self._known: dict[Pair, Float[np.ndarray, "3"] | None] = {}
 
     def ask(self, pairs: Iterable[Pair]) -> None:
-        """Run the pairs that are new, all in one call."""
+        """Run the pairs that are new, in few calls."""
         new = [p for p in dict.fromkeys(pairs) if p[0] != p[1] and p not in self._known]
-        if new:
-            self._known |= dict.fromkeys(new) | self._nli(new)
+        for start in range(0, len(new), MAX_PAIRS):
+            chunk = new[start : start + MAX_PAIRS]
+            self._known |= dict.fromkeys(chunk) | self._nli(chunk)
 
     def __getitem__(self, pair: Pair) -> Float[np.ndarray, "3"]:
         probabilities = _SAME if pair[0] == pair[1] else self._known[pair]

@@ -21,7 +21,7 @@ def make_record(evidence: Evidence, scores: Sequence[Score]) -> Row:
             errors["answer"] = evidence.missing["answer"]
         elif answer.truncated:
             record["truncated"] = True
-    record.setdefault("samples", evidence.found.get("texts", []))
+    record["samples"] = record.get("samples") or evidence.found.get("texts", [])
     record["scores"] = {}
     for score in scores:
         try:

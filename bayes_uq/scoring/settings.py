@@ -31,3 +31,5 @@ class Settings(Options):
         if self.scores is not None:
             names = self.scores.split(",") if isinstance(self.scores, str) else self.scores
             object.__setattr__(self, "scores", tuple(filter(None, map(str.strip, names))))
+            if not self.scores:
+                raise InputError("Name at least one score, or leave the option out to get all.")

@@ -78,6 +78,8 @@ def test_samples_too_long_for_the_models_cost_only_their_scores(lm):
 def test_only_the_work_that_the_scores_need_is_done(lm):
     [record] = score(lm, "Who?", scores=["perplexity"], nli="no/such-model")
     assert record["samples"] == [] and list(record["scores"]) == ["perplexity"]
+    [again] = score(lm, record)
+    assert len(again["samples"]) == 10 and "errors" not in again
 
 
 def test_changed_weights_are_noticed(lm):
@@ -95,7 +97,9 @@ def test_changed_weights_are_noticed(lm):
         ({"scores": ["epistemic"]}, "needs a posterior"),
         ({"members": 4}, "needs a posterior"),
         ({"num_beams": 4}, "no option 'num_beams'"),
-        ({"temperature": 0}, "above 0"),
+        ({"temperature": 1e-40}, "from 1e-6"),
+        ({"top_p": None}, "top_p must be"),
+        ({"scores": ""}, "at least one"),
         ({"samples": 10**6}, "from 0 to 1000"),
         ({"stop": [""]}, "not empty"),
     ],

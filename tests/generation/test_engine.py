@@ -12,6 +12,7 @@ from scipy.special import log_softmax
 import bayes_uq as bq
 from bayes_uq.generation import engine as engine_module
 from bayes_uq.generation.engine import Engine
+from bayes_uq.generation.job import Job
 from bayes_uq.generation.options import Sampling
 from bayes_uq.generation.requests import Continuation, Request
 from bayes_uq.layers.graph import split
@@ -182,3 +183,24 @@ def test_bfloat16_stays_close_to_float32(engine):
         Engine(half).run(asked, Sampling()), engine.run(asked, Sampling()), strict=True
     ):
         np.testing.assert_allclose(a.log_probs, b.log_probs, atol=0.2)
+
+
+def test_a_full_cache_sends_requests_back_instead_of_growing(lm, engine, monkeypatch):
+    draws = tuple(Continuation(seed=(i,)) for i in range(4))
+    brief = Request((5, 6), draws, 12, tuple(lm.tokenizer.decode([i]) or "x" for i in range(300)))
+    asked = [brief] * 30 + [Request()] * 600 + [Request((7, i), draws, 12) for i in range(9, 19)]
+    cramped, restarts = Engine(lm, slots=64), []
+    restart = Job.restart
+    monkeypatch.setattr(Job, "restart", lambda job: restarts.append(job) or restart(job))
+    monkeypatch.setattr(engine_module, "widen", None)
+    found = list(cramped.run(asked, Sampling()))
+    assert len(restarts) > len(asked)
+    assert_same(found, engine.run(asked, Sampling()))
+
+
+def test_a_stop_string_is_seen_after_a_character_spelled_in_bytes():
+    model = bq.load("tests/data/checkpoints/llama2")
+    job = Job(Request((5,), (Continuation(),), 99, ("\n",)), model, 1)
+    for token in model.tokenizer.encode_plain("ok 😀\n"):
+        job.advance(job.waiting.pop(), job.strands[0], token)
+    assert not job.waiting

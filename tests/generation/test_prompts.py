@@ -1,4 +1,7 @@
+from dataclasses import replace
+
 import pytest
+from flax import nnx
 
 import bayes_uq as bq
 from bayes_uq.generation.options import Options
@@ -40,3 +43,16 @@ def test_the_token_limit_shrinks_to_the_room_that_is_left(lm):
     assert (len(prompt.ids), prompt.max_new_tokens) == (250, 6)
     with pytest.raises(bq.InputError, match="takes 256 tokens"):
         make_prompt(lm, {"prompt": "\x01" * 256}, Options())
+
+
+def test_worked_examples_give_way_only_to_the_rows_own_text(lm):
+    roomy = nnx.clone(lm)
+    roomy.config = replace(lm.config, max_length=600)
+
+    def shown(row, **options):
+        return lm.tokenizer.decode(make_prompt(roomy, row, Options(**options)).ids)
+
+    row = {"question": "Who?"}
+    assert shown(row).endswith("assistant\ncarbon dioxide\nuser\nQuestion: Who?\nassistant\n")
+    assert shown(row, max_new_tokens=1000) == shown(row)
+    assert "carbon dioxide" not in shown(row | {"answer": "\x01" * 400})
