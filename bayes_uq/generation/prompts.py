@@ -77,14 +77,12 @@ class Prompt:
 def make_prompt(model: LanguageModel, row: Row, options: Options) -> Prompt:
     """The prompt for a checked row. One that is empty or too long raises `InputError`."""
     tokenizer, text, stop = model.tokenizer, None, options.stop
-    field = next(name for name in ("prompt", "messages", "question") if name in row)
-    if not (row[field][-1]["content"] if field == "messages" else row[field]).strip():
-        raise InputError(f"The {'last message' if field == 'messages' else field} is empty.")
+    field = asked_field(row)
     if field == "prompt":
         text = row["prompt"]
         ids = tokenizer.encode(text)
     elif field == "messages":
-        ids = tokenizer.encode_chat(_with_system(row["messages"], options.system))
+        ids = tokenizer.encode_chat(as_chat(row, options.system))
     else:
         text, ids = _pose(tokenizer, row, options.system, examples=_EXAMPLES)
         given = [row.get("answer", ""), *row.get("samples", ())]
@@ -99,21 +97,42 @@ def make_prompt(model: LanguageModel, row: Row, options: Options) -> Prompt:
     return Prompt(model, tuple(ids), text, stop, limit, (options.seed, identity))
 
 
+def asked_field(row: Row) -> str:
+    """Which of `prompt`, `messages` and `question` is posed. An empty one raises `InputError`."""
+    field = next(name for name in ("prompt", "messages", "question") if name in row)
+    if not (row[field][-1]["content"] if field == "messages" else row[field]).strip():
+        raise InputError(f"The {'last message' if field == 'messages' else field} is empty.")
+    return field
+
+
+def as_chat(
+    row: Row, system: str | None, *, examples: Sequence[Row] = _EXAMPLES
+) -> list[dict[str, Any]]:
+    """The messages that pose a row's `messages` or `question`."""
+    if "messages" in row:
+        return _with_system(row["messages"], system)
+    system, turns = _preamble(system, examples)
+    turns.append(_ask(row) if turns or row.get("context") else row["question"].strip())
+    messages = [{"role": r, "content": c} for r, c in zip(cycle(["user", "assistant"]), turns)]
+    return _with_system(messages, system)
+
+
+def _preamble(system: str | None, examples: Sequence[Row]) -> tuple[str, list[str]]:
+    if system is not None:
+        return system, []
+    return _SYSTEM, [turn for e in examples for turn in (_ask(e), e["answer"])]
+
+
 def _pose(
     tokenizer: Tokenizer, row: Row, system: str | None, *, examples: Sequence[Row]
 ) -> tuple[str | None, list[int]]:
     """A question as a chat or, for a base model, as the text of a quiz that it can continue."""
-    if system is None:
-        system, turns = _SYSTEM, [turn for e in examples for turn in (_ask(e), e["answer"])]
-    else:
-        turns = []
-    if not tokenizer.has_chat_template:
-        solved = [f"{q}\nAnswer: {a}" for q, a in zip(turns[::2], turns[1::2], strict=True)]
-        text = "\n".join(filter(None, [system, *solved, _ask(row), "Answer:"]))
-        return text, tokenizer.encode_texts([text])[0].ids
-    turns.append(_ask(row) if turns or row.get("context") else row["question"].strip())
-    messages = [{"role": r, "content": c} for r, c in zip(cycle(["user", "assistant"]), turns)]
-    return None, tokenizer.encode_chat(_with_system(messages, system))
+    if tokenizer.has_chat_template:
+        return None, tokenizer.encode_chat(as_chat(row, system, examples=examples))
+    system, turns = _preamble(system, examples)
+    solved = [f"{q}\nAnswer: {a}" for q, a in zip(turns[::2], turns[1::2], strict=True)]
+    text = "\n".join(filter(None, [system, *solved, _ask(row), "Answer:"]))
+    return text, tokenizer.encode_texts([text])[0].ids
 
 
 def _ask(row: Row) -> str:

@@ -30,20 +30,28 @@ class Request(NamedTuple):
 
 
 class Completion(NamedTuple):
-    """A continuation and its probabilities, which are the model's own, before any temperature.
+    """A continuation, and what its generator can tell of it. The rest is `None`.
+
+    A local model's probabilities are its own, before any temperature.
 
     Attributes:
         text: Without the stop string and surrounding white space.
-        ids: With the token that ended it.
+        ids: With the token that ended it. Empty unless the model is local.
         log_probs: Each member's, for each token.
         entropies: Of the choosing member's distribution at each token, in nats.
         truncated: Whether the token limit cut it off.
         uncertainty: Total, aleatoric and epistemic at each token, if asked for.
+        pieces: Each token's text. That of an end token is empty.
+        alternatives: At each token, the likeliest pieces and their log-probabilities, if asked for.
+        state: The middle layer's output at the last token before the end, if asked for.
     """
 
     text: str
-    ids: tuple[int, ...]
-    log_probs: Float[np.ndarray, "members tokens"]
-    entropies: Float[np.ndarray, " tokens"]
-    truncated: bool
-    uncertainty: Float[np.ndarray, "3 tokens"] | None
+    ids: tuple[int, ...] = ()
+    log_probs: Float[np.ndarray, "members tokens"] | None = None
+    entropies: Float[np.ndarray, " tokens"] | None = None
+    truncated: bool = False
+    uncertainty: Float[np.ndarray, "3 tokens"] | None = None
+    pieces: tuple[str, ...] | None = None
+    alternatives: tuple[tuple[tuple[str, float], ...], ...] | None = None
+    state: Float[np.ndarray, " width"] | None = None
