@@ -4,6 +4,8 @@ from .api.loading import load as load
 from .api.scoring import generate as generate
 from .api.scoring import score as score
 from .errors import InputError as InputError
+from .generation.endpoint import Endpoint as Endpoint
+from .generation.function import Function as Function
 from .measures.decomposition import decompose as decompose
 from .measures.decomposition import decompose_bernoulli as decompose_bernoulli
 from .measures.decomposition import decompose_variance as decompose_variance
