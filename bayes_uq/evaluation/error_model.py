@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
-from scipy.special import expit, log_expit, ndtri
+from scipy.special import expit, log_expit, logit, ndtri
 
 from bayes_uq.errors import InputError
 
 FOLDS = 5
+PENALTIES = np.logspace(3, -1, 9)
 
 _KNOTS = 33
-_INVERSE_PENALTIES = np.logspace(-3, 1, 9)
 
 Columns = Mapping[str, Float[np.ndarray, " rows"]]
 Fold = tuple[Int[np.ndarray, " train"], Int[np.ndarray, " test"]]
@@ -92,30 +92,43 @@ def cross_fit(
 
 def _ridge(scores: Columns, correct: np.ndarray, folds: list[Fold]) -> tuple[float, ErrorModel]:
     """The least cross-validated loss, and the model with that penalty."""
-    # scikit-learn takes a second to import, and applying a saved model does not need it.
-    from sklearn.linear_model import LogisticRegression
-    from threadpoolctl import threadpool_limits
-
     shapes = {name: _normal_scores(values) for name, values in scores.items()}
     gaps = [name for name in scores if np.isnan(scores[name]).any()]
     columns = [shapes[name](scores[name]) for name in scores] + [np.isnan(scores[n]) for n in gaps]
-    features, losses = np.stack(columns, 1), np.zeros(len(_INVERSE_PENALTIES))
-    with threadpool_limits(1):  # threads cost more than they save on so few columns
-        for train, test in folds:
-            model = LogisticRegression(solver="newton-cholesky", warm_start=True)
-            for number, inverse_penalty in enumerate(_INVERSE_PENALTIES):
-                model.C = inverse_penalty
-                model.fit(features[train], ~correct[train])
-                log_odds = features[test] @ model.coef_[0] + model.intercept_
-                losses[number] -= log_expit(np.where(correct[test], -log_odds, log_odds)).sum()
-        model.C = _INVERSE_PENALTIES[losses.argmin()]
-        weights = model.fit(features, ~correct).coef_[0].tolist()
+    features, losses = np.stack([np.ones(len(correct)), *columns], 1), np.zeros(len(PENALTIES))
+    for train, test in folds:
+        log_odds = ridge_path(features[train], ~correct[train]) @ features[test].T
+        losses -= log_expit(np.where(correct[test], -log_odds, log_odds)).sum(1)
+    intercept, *weights = ridge_path(features, ~correct)[losses.argmin()].tolist()
     missing = dict(zip(gaps, weights[len(scores) :], strict=True))
     terms = {
         name: Term(shape.knots, [weight * z for z in shape.log_odds], missing.get(name))
         for (name, shape), weight in zip(shapes.items(), weights, strict=False)
     }
-    return losses.min(), ErrorModel(float(model.intercept_[0]), terms)
+    return losses.min(), ErrorModel(intercept, terms)
+
+
+def ridge_path(
+    features: Float[np.ndarray, "rows columns"], outcomes: Bool[np.ndarray, " rows"]
+) -> Float[np.ndarray, "penalties columns"]:
+    """For each λ of `PENALTIES`, the w with the least log loss + λ ‖w‖² / 2, by Newton's method.
+
+    The first column is the constant 1, and has no penalty. Each fit starts from the one before,
+    which is close. A calibration takes hundreds, and scikit-learn's checks would dominate them.
+    """
+    weights, path = np.zeros(features.shape[1]), []
+    weights[0] = logit(outcomes.mean())
+    for penalty in PENALTIES:
+        ridge = penalty * np.diag(np.arange(len(weights)) > 0)
+        for _ in range(100):
+            p = expit(features @ weights)
+            curvature = features.T * (p * (1 - p)) @ features + ridge
+            step = np.linalg.solve(curvature, features.T @ (p - outcomes) + ridge @ weights)
+            weights = weights - step / max(1, abs(step).max())  # a long step could overshoot
+            if abs(step).max() < 1e-4:
+                break
+        path.append(weights)
+    return np.array(path)
 
 
 def _normal_scores(values: np.ndarray) -> Term:
