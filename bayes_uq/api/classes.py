@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from bayes_uq.api.loading import engines_for
-from bayes_uq.api.tasks import Task, encode_text, task_of
+from bayes_uq.api.tasks import Task, encode_choices, encode_text, task_of
 from bayes_uq.errors import InputError
 from bayes_uq.generation.options import Sampling
 from bayes_uq.generation.prompts import make_prompt
@@ -57,13 +57,13 @@ def score_classes(posterior: Posterior, rows: Iterable[Row], settings: Settings)
 
 
 def _choices(posterior: Posterior, rows: Iterable[Row], settings: Settings) -> Iterator[Outcome]:
-    """A choice's logit is its log-probability as the whole answer."""
+    """A choice's logit is the log-probability that the reply begins with it."""
     engine = engines_for(posterior).members(settings.seed, settings.members)
 
     def ask(row: Row) -> Request | str:
         try:
             prompt = make_prompt(engine.model, row, settings)
-            return prompt.request(*map(prompt.given, row["choices"]))
+            return prompt.request(*encode_choices(prompt, row["choices"]))
         except InputError as error:
             return str(error)
 

@@ -1,36 +1,27 @@
 """Fit a posterior over a pretrained model on rows of text, and load one that was saved."""
 
-import math
 from collections.abc import Callable
 from dataclasses import fields
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
-from jaxtyping import PyTree
 
 from bayes_uq.api.loading import keep_compiled_programs, load
-from bayes_uq.api.packing import Example, pack_replies, pack_texts
-from bayes_uq.api.recipes import LEARNING_RATES, Training
-from bayes_uq.api.tasks import Task, encode_text, read_task
+from bayes_uq.api.recipes import Training
+from bayes_uq.api.tasks import Task, read_task
+from bayes_uq.api.text_training import pack, train
 from bayes_uq.errors import InputError
-from bayes_uq.generation.options import Options
-from bayes_uq.generation.prompts import make_prompt
 from bayes_uq.models.checkpoint import choose_dtype, open_checkpoint
-from bayes_uq.models.encoder import Encoder
 from bayes_uq.models.encoder_families import FAMILIES, load_encoder
 from bayes_uq.models.language_model import LanguageModel
 from bayes_uq.models.tokenizer import load_tokenizer
 from bayes_uq.posteriors import saving
-from bayes_uq.posteriors.posterior import Posterior, wrap
+from bayes_uq.posteriors.posterior import Posterior
 from bayes_uq.records.examples import Examples, read_examples
-from bayes_uq.records.rows import Row, Rows
+from bayes_uq.records.rows import Rows
 
-EXAMPLES_PER_ROW = 4
 MAX_CLASSES = 10_000
-FROZEN_BYTES = 2**30  # the most that is kept of the frozen layers' outputs
 
 
 def fine_tune(
@@ -79,7 +70,9 @@ def fine_tune(
         return _finished(out, run, base)
 
     checkpoint = None if out is None else out.with_name(f"{out.name}.checkpoint")
-    posterior = _train(base, task, training, examples, held_out, report, checkpoint)
+    data = pack(base, task, examples, training.batch_size)
+    checks = None if held_out is None else pack(base, task, held_out, training.batch_size)
+    posterior = train(base, training, data, checks, report=report, checkpoint=checkpoint)
     if out is not None and checkpoint is not None:
         saving.save_posterior(posterior, out, metadata={"fine_tuning": run})
         checkpoint.unlink(missing_ok=True)
@@ -152,86 +145,3 @@ def _finished(out: Path, run: dict[str, Any], base: Any) -> Posterior:
             "Choose another folder, or delete this one."
         )
     return saving.load_posterior(out, base)
-
-
-def _train(
-    base: Any,
-    task: Task,
-    training: Training,
-    examples: Examples,
-    held_out: Examples | None,
-    report: Callable[[dict[str, float]], Any] | None,
-    checkpoint: Path | None,
-) -> Posterior:
-    import optax  # here, since scoring imports this file and never trains
-
-    from bayes_uq.posteriors.fitting import fit
-
-    steps, classifier = training.steps_for(len(examples.rows)), task.kind == "labels"
-    method: Any = training.build(depth=len(base.layers), steps=steps, classifier=classifier)
-    wrap_key, key = jax.random.split(jax.random.key(training.seed))
-    posterior = wrap(base, method, key=wrap_key)
-    pack = partial(_pack, base, task, min(training.batch_size, EXAMPLES_PER_ROW))
-    inputs, targets = pack(examples)
-    validation = None if held_out is None else pack(held_out)
-    batch_size = math.ceil(training.batch_size * len(targets) / len(examples.rows) - 0.5) or 1
-    if not classifier and steps * batch_size * (method.replicas or 1) > len(targets):
-        frozen = _frozen_layers(posterior)
-        if frozen and 4 * inputs.ids.size * base.config.width <= FROZEN_BYTES:
-            inputs = inputs.after(base, frozen)
-
-    optimizer, rate = None, training.learning_rate
-    if rate or isinstance(training.method, str):
-        factor = (rate or LEARNING_RATES[task.kind]) / method.learning_rate(posterior)
-        optimizer = optax.chain(method.optimizer(posterior, steps), optax.scale(factor))
-    return fit(
-        posterior,
-        (inputs, targets),
-        likelihood=task.likelihood,
-        key=key,
-        optimizer=optimizer,
-        steps=steps,
-        batch_size=batch_size,
-        validation=validation,
-        report=report,
-        checkpoint=checkpoint,
-    )
-
-
-def _frozen_layers(posterior: Posterior) -> int:
-    """How many of the lowest layers neither train nor carry noise."""
-    method: Any = posterior.method
-    if getattr(method, "adversarial", None):  # which perturbs the embeddings
-        return 0
-    depth = len(posterior.graph.outline().layers)
-    paths = [name.split(".") for name in {*posterior.own, *method.weights(posterior)}]
-    return min(int(p[1]) if p[0] == "layers" else depth if p[0] == "output" else 0 for p in paths)
-
-
-def _pack(base: Any, task: Task, per_row: int, examples: Examples) -> tuple[PyTree, np.ndarray]:
-    encoded = []
-    for row, where in zip(examples.rows, examples.places, strict=True):
-        try:
-            encoded.append(_encode(base, task, row))
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None
-    if task.kind != "labels":
-        return pack_replies(encoded, per_row)
-    places = {str(label): place for place, label in enumerate(task.labels)}
-    return pack_texts(encoded, [places[str(row["label"])] for row in examples.rows], per_row)
-
-
-def _encode(base: LanguageModel | Encoder, task: Task, row: Row) -> Any:
-    if isinstance(base, Encoder):
-        if str(row["label"]) not in map(str, task.labels):
-            raise InputError(f"No training row has the label {row['label']!r:.60}.")
-        return encode_text(base, row)
-    prompt = make_prompt(base, row, task.pose(Options()))
-    texts = row["choices"] if task.kind == "choices" else row["answers"][:1]
-    if task.kind == "answers" and (stops := [stop for stop in prompt.stop if stop in texts[0]]):
-        raise InputError(
-            f"The answer holds {stops[0]!r}, at which generation would stop. Remove it, or give "
-            "another stop string."
-        )
-    replies = tuple(prompt.given(text).given or () for text in texts)
-    return Example(prompt.ids, replies, row["label"] if task.kind == "choices" else None)

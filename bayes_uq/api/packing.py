@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
+from rich.console import Console
+from rich.progress import track
 
 from bayes_uq.models.decoder import Decoder, Rotation
 from bayes_uq.models.encoder import Encoder, Rows
@@ -41,8 +44,9 @@ class Trees:
 
     Attributes:
         ends: A token is seen from its own place up to, but not at, this one.
-        at: The places at which a reply's token is predicted.
-        tokens: Those tokens.
+        at: The places at which logits are computed. Choices share the one after their question.
+        tokens: The replies' tokens.
+        reads: For each, the entry of `at` that predicts it.
         owners: For each, `example * choices + choice` within its row; -1 for padding.
         hidden: The input of layer number `frozen`, if the layers below it have been run.
         choices: `(examples, choices)` for logits that are each choice's log-probability. `None`
@@ -52,38 +56,44 @@ class Trees:
     ids: Int[Array, "rows width"]
     positions: Int[Array, "rows width"]
     ends: Int[Array, "rows width"]
-    at: Int[Array, "rows targets"]
+    at: Int[Array, "rows outputs"]
     tokens: Int[Array, "rows targets"]
+    reads: Int[Array, "rows targets"]
     owners: Int[Array, "rows targets"]
     hidden: Float[Array, "rows width features"] | None = None
     frozen: int = field(default=0, metadata={"static": True})
     choices: tuple[int, int] | None = field(default=None, metadata={"static": True})
 
     def __call__(self, decoder: Decoder) -> Float[Array, "rows outputs classes"]:
-        x = self.run(decoder, len(decoder.layers))
-        logits = decoder.output(jnp.take_along_axis(x, self.at[..., None], 1))
+        logits = decoder.output(self.run(decoder, len(decoder.layers), self.at))
         if self.choices is None:
             return logits
-        chosen = jnp.take_along_axis(logits, jnp.maximum(self.tokens, 0)[..., None], -1)
-        log_probs = chosen - jax.nn.logsumexp(logits, -1, keepdims=True)
+        rows = jnp.arange(len(logits))[:, None]
+        chosen = logits[rows, self.reads, jnp.maximum(self.tokens, 0)]
+        log_probs = (chosen - jax.nn.logsumexp(logits, -1)[rows, self.reads])[..., None]
         owned = self.owners[..., None] == jnp.arange(math.prod(self.choices))[None, None]
         sums = jnp.where(owned.any(1), (log_probs * owned).sum(1), _NO_CHOICE)
         return sums.reshape(-1, *self.choices)
 
-    def run(self, decoder: Decoder, layers: int) -> Float[Array, "rows width features"]:
-        """The residual stream after this many layers."""
+    def run(
+        self, decoder: Decoder, layers: int, at: Int[Array, "rows outputs"] | None = None
+    ) -> Float[Array, "rows places features"]:
+        """The residual stream after this many layers, everywhere or only at some places."""
         x, rotation = _embed(decoder.embed, self.ids, self.positions)
         x = x if self.hidden is None else self.hidden
         for number in range(self.frozen, layers):
-            x = _block(decoder.layers[number], x, rotation, self.ends)
-        return x
+            x = _attend(decoder.layers[number], x, rotation, self.ends)
+            x = _feed(decoder.layers[number], _take(x, at) if number == layers - 1 else x)
+        return _take(x, at) if self.frozen == layers else x
 
     def after(self, decoder: Decoder, frozen: int) -> Trees:
         """These inputs with the lowest layers already run, for training that leaves them frozen."""
         rows, width = self.ids.shape
         size = min(rows, math.ceil(_FROZEN_TOKENS / width))
         hidden = np.empty((rows, width, decoder.config.width), np.float32)
-        for start in range(0, rows, size):
+        console = Console(stderr=True)
+        shown = {"console": console, "disable": not console.is_terminal, "transient": True}
+        for start in track(range(0, rows, size), "Running the frozen layers", **shown):
             index = np.arange(start, start + size) % rows
             hidden[index] = jax.tree.map(lambda a, i=index: a[i], self).run(decoder, frozen)
         return replace(self, hidden=hidden, frozen=frozen)  # type: ignore[arg-type]
@@ -94,12 +104,24 @@ def _embed(embed: Any, ids: Array, positions: Array) -> tuple[Array, Rotation]:
     return embed(ids, positions)
 
 
-@jax.jit  # so that alike layers are traced once
-def _block(block: Any, x: Array, rotation: Rotation, ends: Int[Array, "rows width"]) -> Array:
+def _take(x: Array, at: Int[Array, "rows outputs"] | None) -> Array:
+    return x if at is None else jnp.take_along_axis(x, at[..., None], 1)
+
+
+# A block in halves, since the last one's MLP is needed only at the targets. Each is jitted so that
+# alike layers are traced once.
+@jax.jit
+def _attend(block: Any, x: Array, rotation: Rotation, ends: Int[Array, "rows width"]) -> Array:
     place = jnp.arange(ends.shape[1])
     query, key = place[None, None, :, None], place[None, None, None, :]
     visible = (key <= query) & (query < ends[:, None, None, :])
-    return block(x, rotation, lambda q, k, v: jax.nn.dot_product_attention(q, k, v, mask=visible))
+    attend = partial(jax.nn.dot_product_attention, mask=visible)
+    return x + block.self_attn(block.input_layernorm(x), rotation, attend)
+
+
+@jax.jit
+def _feed(block: Any, x: Array) -> Array:
+    return x + block.mlp(block.post_attention_layernorm(x))
 
 
 @jax.tree_util.register_dataclass
@@ -123,9 +145,12 @@ def pack_replies(examples: Sequence[Example], per_row: int) -> tuple[Trees, np.n
     choices = max(len(e.replies) for e in examples)
     ids, positions, ends, at, tokens, owners = zip(*(_tree(r, choices) for r in rows), strict=True)
     own_ends = np.arange(1, max(map(len, ids)) + 1, dtype=np.int32)  # padding sees itself alone
+    reads: Sequence[Any] = [range(len(places)) for places in at]
+    if examples[0].label is not None:
+        at, reads = zip(*(np.unique(places, return_inverse=True) for places in at), strict=True)
     trees = Trees(
         *(_pad(ids, 0), _pad(positions, 0), np.maximum(_pad(ends, 0), own_ends)),
-        *(_pad(at, 0), _pad(tokens, -1), _pad(owners, -1)),
+        *(_pad(at, 0), _pad(tokens, -1), _pad(reads, 0), _pad(owners, -1)),
     )
     if examples[0].label is None:
         return trees, np.asarray(trees.tokens)
@@ -134,7 +159,7 @@ def pack_replies(examples: Sequence[Example], per_row: int) -> tuple[Trees, np.n
 
 
 def _tree(row: Sequence[Example], choices: int) -> tuple[list[int], ...]:
-    """The first six fields of `Trees`, for one row. Sorted sequences are in depth-first order."""
+    """One row of `Trees`, with a place for each target. Sorted sequences are depth-first."""
     ids, positions, ends, at, tokens, owners = (list[int]() for _ in range(6))
     sequences = sorted(
         (example.prompt + reply[:-1], reply, number * choices + choice)

@@ -12,6 +12,7 @@ from bayes_uq.generation.options import MAX_MEMBERS, Options, check_count
 
 if TYPE_CHECKING:
     from bayes_uq.posteriors.method import Method
+    from bayes_uq.records.rows import Kind
 
 # Each method's arguments where they differ from its own defaults, which suit small networks.
 RECIPES: dict[str, dict[str, Any]] = {
@@ -83,10 +84,16 @@ class Training:
         """How many steps to take on this many examples."""
         return self.steps or max(math.ceil(EPOCHS * examples / self.batch_size), LEAST_STEPS)
 
-    def build(self, *, depth: int, steps: int, classifier: bool) -> Method:
+    def rate_for(self, kind: Kind) -> float | None:
+        """Adam's peak rate on this kind of rows, or `None` for the method's own."""
+        named = isinstance(self.method, str)
+        return self.learning_rate or (LEARNING_RATES[kind] if named else None)
+
+    def build(self, *, depth: int, steps: int, kind: Kind) -> Method:
         """The method, for a model with `depth` layers."""
         if not isinstance(self.method, str):
             return self.method
+        classifier = kind == "labels"
         if not classifier and (self.method in FOR_CLASSIFIERS or not self.layers):
             subject = self.method if self.layers else "Training no layers"
             raise InputError(f"{subject} is for a classifier, on rows of 'text' and 'label'.")

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from bayes_uq.errors import InputError
 from bayes_uq.generation.options import Options
+from bayes_uq.generation.prompts import Prompt
+from bayes_uq.generation.requests import Continuation
 from bayes_uq.models.encoder import Encoder
 from bayes_uq.models.tokenizer import Encoding
 from bayes_uq.posteriors.likelihoods import Categorical
@@ -57,3 +59,13 @@ def encode_text(classifier: Encoder, row: Row) -> Encoding:
     (encoding,) = classifier.tokenizer.encode_texts([row["text"]])  # type: ignore[attr-defined]
     classifier.check_length(len(encoding.ids))
     return encoding
+
+
+def encode_choices(prompt: Prompt, choices: list[str]) -> list[Continuation]:
+    """Replies that exclude one another: only a choice with which another begins gets an end."""
+    begun = [prompt.given(text, ended=False) for text in choices]
+    ids = [reply.given or () for reply in begun]
+    return [
+        prompt.given(text) if sum(other[: len(own)] == own for other in ids) > 1 else reply
+        for text, reply, own in zip(choices, begun, ids, strict=True)
+    ]

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy.stats import binom
 
-from bayes_uq.evaluation.conformal import check_share
+from bayes_uq.evaluation.options import DEFAULT_CONFIDENCE, check_share
 
 _CANDIDATES = 41
 _STARTS = (0, 10, 20, 30)
@@ -28,7 +28,7 @@ def risk_threshold(
     *,
     reference: Float[np.ndarray, " others"],
     risk: float,
-    confidence: float = 0.95,
+    confidence: float = DEFAULT_CONFIDENCE,
 ) -> float | None:
     """The highest threshold shown to keep the errors among `uncertainty <= threshold` to `risk`.
 

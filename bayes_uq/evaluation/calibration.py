@@ -126,14 +126,14 @@ def changed_settings(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> list
     changes = []
     for name, old in earlier.items():
         new, weights = now.get(name), f"{name}_fingerprint"
-        if name in _FREE or name.endswith("_fingerprint"):
-            continue
         prints = earlier.get(weights), now.get(weights)
-        if all(prints):  # a model may move or be renamed, but not change
+        if name in _FREE or name.removesuffix("_fingerprint") in earlier.keys() - {name}:
+            continue
+        if all(prints) or (name == "model" and any(prints)):  # it may move, but not change
             if prints[0] != prints[1]:
                 changes.append(f"{name} was {old!r:.200}, and {new!r:.200} has other weights")
-        elif weights in earlier and name != "model":
-            continue  # one of the runs had no use for this helper
+        elif weights in earlier and name != "model" and None in (old, new):
+            continue  # one of the runs had no use for this second model
         elif old != new:
             changes.append(f"{name} was {old!r:.200} and is now {new!r:.200}")
     return changes

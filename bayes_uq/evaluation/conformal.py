@@ -8,7 +8,6 @@ calibration sets, not a promise about each row or class (Angelopoulos and Bates 
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
@@ -16,16 +15,11 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from bayes_uq.errors import InputError
+from bayes_uq.evaluation.options import check_share
 
 # One row's probabilities: a sequence, whose classes are its places, or a mapping from class.
 Distribution = ArrayLike | Mapping[Any, float]
 SetMethod = Literal["smallest", "adaptive"]
-
-
-def check_share(name: str, value: Any) -> None:
-    """Refuse what is not strictly between 0 and 1."""
-    if not (isinstance(value, Real) and 0 < float(value) < 1):
-        raise InputError(f"{name} must be above 0 and below 1, as 0.1 is for 10%, not {value!r}.")
 
 
 def conformal_quantile(scores: Float[np.ndarray, "rows ..."], coverage: float) -> np.ndarray:

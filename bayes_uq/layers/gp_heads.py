@@ -1,14 +1,12 @@
 """Gaussian processes that stand in for a model's last linear layer."""
 
-import math
-
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from bayes_uq.layers.dropout import Noise
+from bayes_uq.layers.sampling import normal_like
 from bayes_uq.layers.sparse_gp import SparseGP, dot, squared_distances
 
 HIDDEN_SPREAD = 1e-2  # hidden layers start close to their mean function
@@ -85,14 +83,11 @@ class DeepGPHead(GPHead):
         h, sign = self._reduce(x.reshape(-1, x.shape[-1])), self.sign[...]
         layers = [*self.hidden, self.last]
         shapes = [(gp.outputs, len(h)) if self.fitting else (gp.path_size,) for gp in layers]
-        # One flat draw, since each call to the generator is slow both to compile and to run.
-        ends = np.cumsum([math.prod(shape) for shape in shapes])
-        key = jax.random.wrap_key_data(self.key[...], impl="threefry2x32")
-        noises = jnp.split(jax.random.normal(key, (ends[-1],), h.dtype), ends[:-1])
-        for layer, noise, shape in zip(layers, noises, shapes, strict=True):
+        noises = normal_like(self.key[...], [jax.ShapeDtypeStruct(s, h.dtype) for s in shapes])
+        for layer, noise in zip(layers, noises, strict=True):
             if self.fitting:
                 mean, variance = layer.marginals(h)
-                deviation = jnp.sqrt(variance + 1e-12) * noise.reshape(shape).T
+                deviation = jnp.sqrt(variance + 1e-12) * noise.T
             else:
                 mean, deviation = layer.path(h, noise)
             if layer is not self.last:

@@ -9,6 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from bayes_uq.layers.dropout import FeatureDropout
+from bayes_uq.layers.product import product
 from bayes_uq.layers.projection import feature_shapes
 
 
@@ -44,6 +45,16 @@ class LoRA(nnx.Module):
     def __call__(self, x: Float[Array, "*shape"], **options: Any) -> Float[Array, "..."]:
         y = self.layer(x, **options)
         x = x if self.dropout is None else self.dropout(x)
-        a, b = self.a[...], self.b[...]
-        update = jnp.tensordot(jnp.tensordot(x, a, a.ndim - 1) * self.scale, b, 1)
-        return y + update.astype(y.dtype)
+        return self.add(y, self.down(x, self.a[...]))
+
+    @staticmethod
+    def down(x: Float[Array, "*shape"], a: Float[Array, "*inputs rank"]) -> Float[Array, "... rank"]:
+        """`x A`."""
+        a, batch = a.reshape(-1, a.shape[-1]), x.shape[: x.ndim + 1 - a.ndim]
+        return product(x.reshape(*batch, len(a)), a)
+
+    def add(self, y: Float[Array, "*shape"], hidden: Float[Array, "... rank"]) -> Array:
+        """`y + (alpha / rank) hidden B`."""
+        b = self.b[...]
+        update = product(hidden * self.scale, b.reshape(len(b), -1))
+        return y + update.reshape(*hidden.shape[:-1], *b.shape[1:]).astype(y.dtype)

@@ -40,8 +40,12 @@ class SparseGP(nnx.Module):
     ) -> tuple[Float[Array, "rows outputs"], Float[Array, "rows outputs"]]:
         """Means `aᵀm` and variances `k(x, x) - |a|² + |Rᵀa|²`, where `a = L⁻¹ k(Z, x)`."""
         a, std = self._project(x, self._whitener()), jnp.exp(self.log_std[...])
-        variance = jnp.maximum(1 + _variance_change(self._root(), a), 0)
-        return std * dot(self.mean[...], a).T, std**2 * variance.T
+        if len(x) < 2 * len(a):  # too few rows to repay forming R Rᵀ
+            spread = jnp.tensordot(self._root(), a, 1, precision="highest")
+            change = jnp.sum(spread**2, 1) - jnp.sum(a**2, 0)
+        else:
+            change = _variance_change(self._root(), a)
+        return std * dot(self.mean[...], a).T, std**2 * jnp.maximum(1 + change, 0).T
 
     def path(
         self, x: Float[Array, "rows inputs"], normals: Float[Array, "path_size"]
@@ -114,8 +118,8 @@ def _change_forward(roots: Array, a: Array) -> tuple[Array, tuple[Array, Array, 
 
 
 def _change_backward(saved: tuple[Array, Array, Array], slope: Array) -> tuple[Array, Array]:
-    # Without the barrier, XLA works the slope out again for every entry that it multiplies.
-    (roots, a, products), twice = saved, jax.lax.optimization_barrier(2 * slope)
+    # A matrix product is stored; `2 * slope` would be worked out again for each entry it meets.
+    (roots, a, products), twice = saved, dot(2 * jnp.eye(len(slope), dtype=slope.dtype), slope)
     changes = jnp.tensordot(twice[:, None] * a, a, (2, 1), precision="highest")
     terms = twice[:, None] * products
     return dot(roots, changes), sum(terms[1:], terms[0]) if len(terms) <= 32 else terms.sum(0)

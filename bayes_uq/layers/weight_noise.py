@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from bayes_uq.layers.graph import Weights, join_path
 from bayes_uq.layers.lora import LoRA
 from bayes_uq.layers.projection import LINEAR_LAYERS, feature_shapes
+from bayes_uq.layers.sampling import normals, signs
 from bayes_uq.layers.select import intercept, replace_layers
 
 # The noise in `x W`, from `x` and the function `product(x, W)`.
@@ -49,7 +50,7 @@ def with_local_noise(model: nnx.Module, std: Weights, key: PRNGKeyArray) -> nnx.
 
     def noise(number: int, std: Array, product: Callable, x: Array) -> Array:
         variance = product(x**2, std**2)
-        draw = jax.random.normal(jax.random.fold_in(key, number), variance.shape)
+        draw = normals(jax.random.fold_in(key, number), variance.shape)
         return jnp.sqrt(variance + 1e-16) * draw  # a row of zeros would have no finite gradient
 
     return _with_noise(model, {n: partial(noise, i, std[n]) for i, n in enumerate(sorted(std))})
@@ -63,13 +64,13 @@ def with_flipout(model: nnx.Module, offsets: Weights, key: PRNGKeyArray, rows: i
     sites, names = kernel_sites(model), sorted(offsets)
     shapes = [shape for name in names for shape in sites[name]]
     ends = np.cumsum([math.prod(shape) for shape in shapes])
-    signs = jnp.split(jax.random.rademacher(key, (rows, ends[-1]), jnp.float32), ends[:-1], axis=1)
+    flips = jnp.split(signs(key, (rows, ends[-1])), ends[:-1], axis=1)
 
     def flip(x: Array, number: int) -> Array:
         leading = x.ndim - len(shapes[number])
         if not leading:
             return x
-        own = signs[number] if len(x) == rows else signs[number][np.arange(len(x)) % rows]
+        own = flips[number] if len(x) == rows else flips[number][np.arange(len(x)) % rows]
         return x * own.reshape(len(x), *(1,) * (leading - 1), *shapes[number])
 
     def noise(number: int, offset: Array, product: Callable, x: Array) -> Array:
@@ -87,8 +88,7 @@ def _with_noise(model: nnx.Module, noises: dict[str, Noise]) -> nnx.Module:
 def _noisy_call(noise: Noise, layer: Any, x: Float[Array, "*shape"], **options: Any) -> Array:
     y = layer(x, **options)
     if isinstance(layer, LoRA):
-        hidden = noise(lambda x, a: jnp.tensordot(x, a, a.ndim - 1), x)
-        return y + jnp.tensordot(hidden * layer.scale, layer.b[...], 1).astype(y.dtype)
+        return layer.add(y, noise(layer.down, x))
     return y + noise(partial(kernel_product, layer), x).astype(y.dtype)
 
 

@@ -20,6 +20,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import Weights
 from bayes_uq.layers.projection import Projection
+from bayes_uq.layers.sampling import signs
 from bayes_uq.posteriors.batches import select_rows
 from bayes_uq.posteriors.factors import Block, Factor, alone, diagonal, exact, probes, sketched
 from bayes_uq.posteriors.features import head_features, layer_at
@@ -51,7 +52,8 @@ def output_curvature(problem: Problem, outputs: Array, targets: Array) -> tuple[
     """`d` and `u` of the Fisher matrix `H = diag(d) - u uᵀ` over the outputs' last axis."""
     loss, outputs = problem.loss, outputs.astype(jnp.float32)
     if isinstance(loss, Categorical):
-        counted = loss.nll(jnp.zeros_like(outputs), targets, {}) > 0  # a skipped target gives 0
+        coins = jnp.zeros((*targets.shape, 2))  # on which only a skipped target costs nothing
+        counted = loss.nll(coins, jnp.minimum(targets, 0), {}) > 0
         probabilities = jax.nn.softmax(outputs) * counted[..., None]
         return probabilities, probabilities
     if isinstance(loss, Bernoulli):
@@ -175,8 +177,8 @@ def _directions(key: PRNGKeyArray, shape: tuple[int, ...], most: int) -> Float[A
     if (size := math.prod(shape)) <= most:
         return jnp.eye(size).reshape(size, *shape)
     # A sign for each position times one for each class is as uncorrelated as one for each entry.
-    signs = jax.random.rademacher(key, (size // shape[-1] + shape[-1],), jnp.float32)
-    return jnp.outer(signs[shape[-1] :], signs[: shape[-1]]).reshape(1, *shape)
+    both = signs(key, (size // shape[-1] + shape[-1],))
+    return jnp.outer(both[shape[-1] :], both[: shape[-1]]).reshape(1, *shape)
 
 
 @jax.default_matmul_precision("highest")

@@ -55,7 +55,7 @@ class DeepGP(WithGPHead):
     ) -> tuple[Float[Array, ""], Weights]:
         """`-ELBO / N`. Opposite draws of the last layer cancel most of the gradient's noise."""
         posterior, path = problem.posterior, gp_path(problem.posterior.graph)
-        weights = current(state, trainable) | {join_path(path, "key"): jax.random.key_data(key)[:2]}
+        weights = current(state, trainable) | {join_path(path, "key"): jax.random.key_data(key)}
         # Only the last layer's sum depends on the sign, so all before it runs once.
         nll, buffers = jax.vmap(
             lambda sign: problem.nll(weights | {join_path(path, "sign"): sign}, batch)

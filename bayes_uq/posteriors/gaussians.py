@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import Weights, variables
 from bayes_uq.layers.lora import LoRA
+from bayes_uq.layers.sampling import normal_like
 from bayes_uq.layers.select import replace_layers
 from bayes_uq.posteriors.deep_ensemble import DeepEnsemble
 from bayes_uq.posteriors.posterior import Posterior, wrap
@@ -48,15 +48,6 @@ class MeanField(WeightGaussian):
     def draw(self, params: PyTree, key: PRNGKeyArray, index: Int[Array, ""]) -> Weights:
         noise = normal_like(jax.random.fold_in(key, index), params["mean"])
         return {n: mean + params["std"][n] * noise[n] for n, mean in params["mean"].items()}
-
-
-def normal_like(key: PRNGKeyArray, like: PyTree) -> PyTree:
-    """Standard normal arrays of these shapes. They are cut from one, which compiles far faster."""
-    leaves, layout = jax.tree.flatten(like)
-    ends = np.cumsum([leaf.size for leaf in leaves])
-    parts = jnp.split(jax.random.normal(key, (ends[-1],), jnp.float32), ends[:-1])
-    shaped = [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)]
-    return jax.tree.unflatten(layout, shaped)
 
 
 def in_float32(chosen: dict[str, nnx.Variable]) -> Weights:

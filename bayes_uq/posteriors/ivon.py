@@ -12,7 +12,8 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import Weights
-from bayes_uq.posteriors.gaussians import MeanField, normal_like
+from bayes_uq.layers.sampling import normal_like
+from bayes_uq.posteriors.gaussians import MeanField
 from bayes_uq.posteriors.likelihoods import PREFIX
 from bayes_uq.posteriors.posterior import Posterior
 from bayes_uq.posteriors.subspace import Placement, require_positive
@@ -29,6 +30,7 @@ MOMENTUM, RATE = 0.9, 0.1
 class IVON(MeanField):
     """See `ivon`. In training, `state.extra` holds each weight's `momentum` and `h + δ`."""
 
+    kl_weight: float = 1.0
     hessian: float = 1.0
     hessian_decay: float | None = None
 
@@ -52,7 +54,7 @@ class IVON(MeanField):
     def _decay(self, problem: Problem, name: str) -> Float[Array, ""]:
         """`δ`. The likelihood's own parameters are random too, and have a unit prior."""
         std = 1.0 if name.startswith(PREFIX) else self.prior_std or 1.0
-        return 1 / (problem.size * std**2)
+        return self.kl_weight / (problem.size * std**2)
 
     def start(self, problem: Problem, key: PRNGKeyArray, replica: Array) -> tuple[Weights, PyTree]:
         mean = self.weights(problem.posterior)
@@ -65,7 +67,8 @@ class IVON(MeanField):
     def update(
         self, problem: Problem, state: State, batch: PyTree, key: PRNGKeyArray
     ) -> tuple[State, Float[Array, ""]]:
-        mean, std, noise = state.trainable, _std(problem, state), normal_like(key, state.trainable)
+        mean, std = state.trainable, self._std(problem, state)
+        noise = normal_like(key, mean)
         drawn = {name: mean[name] + std[name] * noise[name] for name in mean}
         (loss, buffers), gradient = jax.value_and_grad(
             lambda weights: problem.nll(state.buffers | weights, batch), has_aux=True
@@ -92,16 +95,20 @@ class IVON(MeanField):
         ), loss
 
     def collect(self, problem: Problem, state: State) -> Posterior:
-        params = {"mean": state.trainable, "std": _std(problem, state)}
+        params = {"mean": state.trainable, "std": self._std(problem, state)}
         return problem.posterior.updated(shared=state.buffers, params=params)
 
-
-def _std(problem: Problem, state: State) -> Weights:
-    return {n: jax.lax.rsqrt(problem.size * p) for n, p in state.extra["precision"].items()}
+    def _std(self, problem: Problem, state: State) -> Weights:
+        size = problem.size / self.kl_weight
+        return {name: jax.lax.rsqrt(size * p) for name, p in state.extra["precision"].items()}
 
 
 def ivon(
-    *, hessian: float = 1.0, hessian_decay: float | None = None, **placement: Unpack[Placement]
+    *,
+    kl_weight: float = 1.0,
+    hessian: float = 1.0,
+    hessian_decay: float | None = None,
+    **placement: Unpack[Placement],
 ) -> IVON:
     """Independent Gaussian weights of variance `1 / (N (h + δ))`, at about the cost of Adam.
 
@@ -110,12 +117,13 @@ def ivon(
     the gradient's place, so one of your own should be like `optax.sgd(0.1)`.
 
     Args:
+        kl_weight: As in `variational`; `N` above is divided by it.
         hessian: `h` at the start.
         hessian_decay: `β₂`. By default `1 - 8 / steps` and at least 0.99, so that a run forgets
             its start. With the paper's 0.99999 a short run's variance is set by `hessian` alone.
         placement: Which weights, and the prior, by default of deviation 1; see `Subspace`.
     """
-    require_positive(hessian=hessian)
+    require_positive(kl_weight=kl_weight, hessian=hessian)
     if hessian_decay is not None and not 0 < hessian_decay < 1:
         raise InputError(f"hessian_decay must be between 0 and 1, not {hessian_decay}.")
-    return IVON(hessian=hessian, hessian_decay=hessian_decay, **placement)
+    return IVON(kl_weight=kl_weight, hessian=hessian, hessian_decay=hessian_decay, **placement)

@@ -6,6 +6,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TYPE_CHECKING, Literal, Unpack
 
 import jax
@@ -16,11 +17,13 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import Weights
+from bayes_uq.layers.sampling import normal_like
 from bayes_uq.posteriors import curvature, factors
-from bayes_uq.posteriors.gaussians import WeightGaussian, in_float32, normal_like
+from bayes_uq.posteriors.gaussians import WeightGaussian, in_float32
 from bayes_uq.posteriors.likelihoods import LOG_STD, Bernoulli, Categorical, Gaussian
 from bayes_uq.posteriors.posterior import Posterior
 from bayes_uq.posteriors.subspace import Placement, Subspace, require_positive
+from bayes_uq.posteriors.tolerance import mixture_nll, most_noise
 
 if TYPE_CHECKING:
     from bayes_uq.posteriors.training import Problem, State
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
 Structure = Literal["full", "kronecker", "diagonal"]
 FULL_BY_DEFAULT, FULL_AT_MOST = 2048, 16384  # weights
 PRECISION_RANGE = 1e-4, 1e10
+CHECK_BATCHES, CHECK_DRAWS, CHECK_ROUNDS, MOST_NARROWING = 2, 8, 5, 1e4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +42,7 @@ class Laplace(WeightGaussian):
     linearised = True
     structure: Structure | None = None
     factor_rank: int = 32
+    tolerance: float | None = 0.1
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,7 +50,7 @@ class Laplace(WeightGaussian):
             raise InputError(
                 f"structure={self.structure!r} is not 'full', 'kronecker' or 'diagonal'."
             )
-        require_positive(factor_rank=self.factor_rank)
+        require_positive(factor_rank=self.factor_rank, tolerance=self.tolerance)
 
     def attach(self, model: nnx.Module, key: PRNGKeyArray) -> tuple[nnx.Module, PyTree]:
         model = self.place(model, key)
@@ -126,10 +131,48 @@ class Laplace(WeightGaussian):
         spectra = zip(*map(factors.spectrum, blocks.values()), strict=True)
         values, counts = (np.concatenate(parts) for parts in spectra)
         precision = self.prior_std**-2 if self.prior_std else _best(values, counts, distance)
+        if not (self.prior_std or isinstance(problem.loss, Gaussian)):
+            precision = self._bearable(problem, blocks, precision, batches, key)
         complexity = precision * distance + np.sum(counts * np.log1p(values / precision))
         figures = {"precision": precision, "log_evidence": -nll - complexity / 2}
         params = {"mean": mean, "blocks": blocks} | jax.tree.map(jnp.float32, figures)
         return posterior.updated(params=params)
+
+    def _bearable(
+        self,
+        problem: Problem,
+        blocks: PyTree,
+        precision: float,
+        batches: Iterable[PyTree],
+        key: PRNGKeyArray,
+    ) -> float:
+        """The least `τ`, from `precision` up, at which members still predict the training data.
+
+        A class of tiny probability adds no curvature, so the evidence lets its logit vary freely.
+        Among a vocabulary of such classes, some then win in every member.
+        """
+        if self.tolerance is None:
+            return precision
+        posterior, sample = problem.posterior, list(islice(batches, CHECK_BATCHES))
+        targets = max(sum(int(problem.loss.count(np.asarray(batch[1]))) for batch in sample), 1)
+
+        def nll(std: float) -> float:
+            params = {"mean": posterior.centre, "blocks": blocks, "precision": jnp.float32(std**-2)}
+            members = posterior.updated(params=params).draw_members(key, CHECK_DRAWS)
+            return sum(float(mixture_nll(problem, members, batch)) for batch in sample) / targets
+
+        widest = precision**-0.5
+        baseline = nll(narrowest := widest / MOST_NARROWING)
+        if nll(widest) - baseline <= self.tolerance:
+            return precision
+        found = most_noise(
+            lambda std: nll(std) - baseline,
+            narrowest,
+            widest,
+            tolerance=self.tolerance,
+            rounds=CHECK_ROUNDS,
+        )
+        return (narrowest if found is None else found[0]) ** -2
 
 
 @jax.jit
@@ -152,7 +195,11 @@ def _best(
 
 
 def laplace(
-    *, structure: Structure | None = None, factor_rank: int = 32, **placement: Unpack[Placement]
+    *,
+    structure: Structure | None = None,
+    factor_rank: int = 32,
+    tolerance: float | None = 0.1,
+    **placement: Unpack[Placement],
 ) -> Laplace:
     """`N(θ, (τ I + Σ Jᵀ H J)⁻¹)` around the trained weights `θ`; members are linear in the draw.
 
@@ -164,6 +211,9 @@ def laplace(
             `"kronecker"`, with one block for the head or else one for each array.
         factor_rank: Except on a head, a wider Kronecker factor keeps this many directions, and
             spreads the rest of its trace evenly.
+        tolerance: For classes and tokens, the evidence's prior is narrowed until the members' mean
+            prediction loses at most this many nats a target on the first two training batches.
+            `None` keeps the evidence's choice.
         placement: Which weights, by default the head; see `Subspace`. `τ` is `1 / prior_std²`.
             Without `prior_std`, training has no prior and `τ` then maximises the evidence.
 
@@ -178,4 +228,4 @@ def laplace(
     """
     if placement.get("rank") is None:
         placement.setdefault("on", "head")
-    return Laplace(structure=structure, factor_rank=factor_rank, **placement)
+    return Laplace(structure=structure, factor_rank=factor_rank, tolerance=tolerance, **placement)

@@ -18,6 +18,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import Weights
+from bayes_uq.layers.sampling import normal_like
 from bayes_uq.posteriors.posterior import Posterior
 from bayes_uq.posteriors.subspace import Placement, Subspace, require_positive, stack, take
 
@@ -137,9 +138,9 @@ class MCMC(Subspace):
         due = self._recorded_steps(problem.steps) == state.step
         slot = jnp.where(due.any(), due.argmax(), self.draws)
         weights, velocity, draws = {}, {}, {}
-        keys = jax.random.split(key, len(gradient))
-        for own_key, (name, weight) in zip(keys, sorted(state.trainable.items()), strict=True):
-            kick = spread * jax.random.normal(own_key, weight.shape) - rate * gradient[name]
+        noise = normal_like(key, gradient)
+        for name, weight in state.trainable.items():
+            kick = spread * noise[name] - rate * gradient[name]
             velocity[name] = jnp.where(sampling, momentum * state.extra["velocity"][name] + kick, 0)
             weights[name] = jnp.where(sampling, weight + velocity[name], descended.trainable[name])
             draws[name] = state.extra["draws"][name].at[slot].set(weights[name], mode="drop")

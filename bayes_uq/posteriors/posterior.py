@@ -11,6 +11,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import Graph, Weights, split
+from bayes_uq.layers.product import use_product
 from bayes_uq.layers.select import Paths
 from bayes_uq.posteriors.likelihoods import Likelihood
 from bayes_uq.posteriors.method import Method
@@ -116,6 +117,7 @@ def wrap(model: nnx.Module, method: Method, *, key: PRNGKeyArray | None = None) 
     base = {id(array) for array in jax.tree.leaves(nnx.state(model))}
     model = nnx.clone(model)
     model.eval()  # else the model's own dropout and batch statistics would add noise of their own
+    use_product(model)
     wrapped, params, method = _attach(model, method, jax.random.key(0) if key is None else key)
     graph, shared = split(wrapped)
     own = frozenset(name for name, array in shared.items() if id(array) not in base)

@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import Weights, join_path
+from bayes_uq.layers.sampling import normals
 from bayes_uq.layers.select import intercept
 from bayes_uq.layers.weight_noise import kernel_product
 from bayes_uq.posteriors.likelihoods import Gaussian, Likelihood
@@ -74,7 +75,7 @@ class NoiseContrastive:
         continuous, seen = jnp.issubdtype(first.dtype, jnp.floating), []
 
         def perturb(x: Array) -> Array:
-            return x + self.input_std * jax.random.normal(key, x.shape, x.dtype)
+            return x + self.input_std * normals(key, x.shape).astype(x.dtype)
 
         def moments(layer: Any, features: Array) -> Array:
             features = features if continuous else perturb(features)

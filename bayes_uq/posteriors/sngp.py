@@ -18,6 +18,7 @@ from bayes_uq.errors import InputError
 from bayes_uq.layers.gp_heads import RandomFeatureHead
 from bayes_uq.layers.graph import Graph, Weights, join_path
 from bayes_uq.layers.projection import LINEAR_LAYERS, feature_shapes
+from bayes_uq.layers.sampling import normals
 from bayes_uq.layers.select import select
 from bayes_uq.layers.sparse_gp import dot
 from bayes_uq.layers.spectral import bound_norm, power_iteration
@@ -74,7 +75,7 @@ class SNGP(WithGPHead):
 
     def draw(self, params: PyTree, key: PRNGKeyArray, index: Int[Array, ""]) -> Weights:
         ((name, mean),) = params["mean"].items()
-        noise = jax.random.normal(jax.random.fold_in(key, index), mean.shape, mean.dtype)
+        noise = normals(jax.random.fold_in(key, index), mean.shape)
         return {name: mean + dot(params["root"], noise)}
 
     def centre(self, params: PyTree) -> Weights:
@@ -89,7 +90,7 @@ class SNGP(WithGPHead):
         def iterate(_: int, guesses: PyTree) -> PyTree:
             return {name: power_iteration(m, guesses[name][0]) for name, m in matrices.items()}
 
-        noise = jax.random.normal(key, (max((m.shape[1] for m in matrices.values()), default=0),))
+        noise = normals(key, (max((m.shape[1] for m in matrices.values()), default=0),))
         guesses = {name: (noise[: m.shape[1]], jnp.float32(0)) for name, m in matrices.items()}
         guesses = jax.lax.fori_loop(0, FIRST_ITERATIONS, iterate, guesses)
         # A kernel that starts at zero has no norm to be held to.

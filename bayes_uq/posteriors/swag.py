@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import Weights
+from bayes_uq.layers.sampling import normal_like
 from bayes_uq.posteriors.posterior import Posterior
 from bayes_uq.posteriors.subspace import Placement, Subspace, require_positive
 
@@ -35,16 +36,17 @@ class SWAG(Subspace):
         return model, no_moments(self.initial(model), columns=0)
 
     def draw(self, params: PyTree, key: PRNGKeyArray, index: Int[Array, ""]) -> Weights:
-        keys = jax.random.split(jax.random.fold_in(key, index), len(params["mean"]) + 1)
         columns = len(next(iter(params["deviations"].values())))
         filled = jnp.minimum(params["count"], columns)
-        # One vector for all layers, which is what correlates them.
-        mix = jax.random.normal(keys[-1], (columns,)) / jnp.sqrt(2 * jnp.maximum(filled - 1, 1))
+        like = params["mean"], jnp.zeros(columns)
+        # One `mix` for all layers, which is what correlates them.
+        noise, mix = normal_like(jax.random.fold_in(key, index), like)
+        mix /= jnp.sqrt(2 * jnp.maximum(filled - 1, 1))
         return {
             name: mean
-            + jnp.sqrt(params["variance"][name] / 2) * jax.random.normal(keys[number], mean.shape)
+            + jnp.sqrt(params["variance"][name] / 2) * noise[name]
             + jnp.tensordot(mix, params["deviations"][name], 1)
-            for number, (name, mean) in enumerate(sorted(params["mean"].items()))
+            for name, mean in params["mean"].items()
         }
 
     def centre(self, params: PyTree) -> Weights:

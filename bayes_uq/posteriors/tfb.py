@@ -12,14 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import PRNGKeyArray, PyTree
 
 from bayes_uq.errors import InputError
-from bayes_uq.layers.graph import Weights, variables
+from bayes_uq.layers.graph import variables
 from bayes_uq.posteriors.gaussians import MeanField, in_float32
 from bayes_uq.posteriors.likelihoods import Likelihood
 from bayes_uq.posteriors.posterior import Posterior
 from bayes_uq.posteriors.subspace import On, require_positive
+from bayes_uq.posteriors.tolerance import mixture_nll, most_noise
 
 if TYPE_CHECKING:
     from bayes_uq.posteriors.training import Problem, State
@@ -80,25 +81,24 @@ class TFB(MeanField):
         def nll(std: float) -> float:
             trial = replace(problem, posterior=at(std))
             members = trial.posterior.draw_members(key, self.draws)  # the same noise at every `std`
-            return sum(float(_mixture_nll(trial, members, batch)) for batch in batches)
+            return sum(float(mixture_nll(trial, members, batch)) for batch in batches)
 
         targets = sum(int(problem.loss.count(np.asarray(batch[1]))) for batch in batches)
         if not targets or not math.isfinite(baseline := nll(0.0)):
             raise InputError("tfb needs data with a finite loss. Check that labels are in range.")
-        (low, high), figures = self.bounds, {"std": 0.0, "nll_rise": 0.0}
-        for _ in range(self.rounds):
-            middle = math.sqrt(low * high)
-            rise = (nll(middle) - baseline) / targets
-            if rise <= self.tolerance:
-                low, figures = middle, {"std": middle, "nll_rise": rise}
-            else:
-                high = middle
-        if not figures["std"]:
+        found = most_noise(
+            lambda std: (nll(std) - baseline) / targets,
+            *self.bounds,
+            tolerance=self.tolerance,
+            rounds=self.rounds,
+        )
+        if found is None:
             warnings.warn(
-                f"Even noise of {high:.2g} raises the loss by more than the tolerance, so there is "
-                "none and all members agree. Lower bounds or raise tolerance.",
+                "Even the least noise tried raises the loss by more than the tolerance, so there "
+                "is none and all members agree. Lower bounds or raise tolerance.",
                 stacklevel=4,
             )
+        figures = dict(zip(("std", "nll_rise"), found or (0.0, 0.0), strict=True))
         fitted = at(figures["std"])
         return fitted.updated(
             params=fitted.params | {"figures": jax.tree.map(jnp.float32, figures)}
@@ -113,19 +113,6 @@ def _align(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.nda
     inverse = kept / np.sqrt(np.where(kept, squares, 1))
     a, b, inverse = (x.astype(np.float32) for x in (a @ turn, np.tensordot(turn.T, b, 1), inverse))
     return a, b, inverse
-
-
-@jax.jit
-def _mixture_nll(problem: Problem, members: Weights, batch: PyTree) -> Float[Array, ""]:
-    """The summed NLL of the members' averaged prediction of each target."""
-    posterior, (inputs, targets) = problem.posterior, batch
-
-    def one(member: Weights) -> Array:
-        outputs = problem.loss.outputs(posterior.module(member), inputs)
-        return problem.loss.nll(outputs, targets, posterior.shared)
-
-    nll = jax.lax.map(one, members)  # one member's logits at a time
-    return jnp.sum(math.log(len(nll)) - jax.nn.logsumexp(-nll, 0))
 
 
 def tfb(

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from bayes_uq.errors import InputError
 from bayes_uq.layers.dropout import Noise
 from bayes_uq.layers.graph import Weights, split, variables
+from bayes_uq.layers.sampling import philox
 from bayes_uq.posteriors.likelihoods import BY_NAME, Likelihood
 from bayes_uq.posteriors.posterior import Posterior
 
@@ -171,8 +172,7 @@ def init(
         new = {name: w for name, w in loss.initial().items() if name not in posterior.shared}
         posterior = replace(posterior.updated(shared=new), likelihood=loss)
     problem = Problem(posterior, jnp.float32(size), loss, steps)
-    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        key = jax.random.wrap_key_data(key)
+    key = philox(key)
     chosen = posterior.method.optimizer(posterior, steps) if optimizer is None else optimizer
     trainable, _ = _start.eval_shape(problem, key, 0)
     problem = replace(problem, optimizer=_identify(chosen, trainable))

@@ -16,9 +16,10 @@ from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import Weights, join_path, split
 from bayes_uq.layers.projection import feature_shapes
 from bayes_uq.layers.rank_one import FastWeight
+from bayes_uq.layers.sampling import normal_like
 from bayes_uq.layers.weight_noise import kernel_sites, with_flipout, with_local_noise
 from bayes_uq.posteriors.features import layer_at
-from bayes_uq.posteriors.gaussians import MeanField, in_float32, normal_like
+from bayes_uq.posteriors.gaussians import MeanField, in_float32
 from bayes_uq.posteriors.posterior import Posterior
 from bayes_uq.posteriors.priors import NoiseContrastive, gaussian_kl
 from bayes_uq.posteriors.subspace import Placement, Subspace, require_positive

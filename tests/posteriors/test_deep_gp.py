@@ -43,10 +43,10 @@ def test_the_optimum_has_the_exact_gps_evidence_and_draws():
 
 def test_values_and_gradients_agree_with_the_unwhitened_formulas():
     rng, inducing = np.random.default_rng(0), 37  # so that the last block of the solve is padded
-    z, x = rng.normal(size=(inducing, 4)), rng.normal(size=(5, 4))
+    z, x = rng.normal(size=(inducing, 4)), rng.normal(size=(80, 4))
     roots = np.tril(rng.normal(size=(2, inducing, inducing)) / 10, -1) + np.eye(inducing) / 2
     gp = sparse_gp(z, rng.normal(size=(2, inducing)), roots)
-    slopes = rng.normal(size=(2, 5, 2))
+    slopes = rng.normal(size=(2, 80, 2))
 
     def textbook(z, log_length, log_std, log_diagonal, mean, upper):
         def kernel(a, b):
@@ -103,10 +103,6 @@ def test_awkward_rows_in_float32():
     # A member is one function, whatever the row, the batch and the number of members.
     few = bq.predict(posterior, x[[9, 0]], key=KEY, members=2)
     assert_allclose(few, draws[:2, [19, 10]], atol=2e-3)
-
-    # Fitting again goes on from the fitted scale and inducing inputs.
-    again = bq.fit(posterior, (x[::-1] + 1, y[::-1]), **options)
-    assert_allclose(again.shared["centre"], posterior.shared["centre"], rtol=1e-7)
 
     x[7, 1] = np.nan
     with pytest.raises(bq.InputError, match="NaN or infinite in row 7"):

@@ -146,6 +146,19 @@ def test_around_a_trained_model_the_noise_is_measured_and_the_prior_has_most_evi
     )
 
 
+def test_a_prior_under_which_members_miss_the_training_data_is_narrowed():
+    head = nnx.Linear(16, 16, use_bias=False, rngs=nnx.Rngs(0))
+    head.kernel.set_value(12 * jnp.eye(16) + 50)  # the offset only widens the evidence's prior
+    x, labels = np.eye(16), np.arange(16)
+
+    def rise(**settings):
+        posterior = fitted(head, (x, labels), "categorical", prior_std=None, **settings)
+        logits = bq.predict(posterior, x, key=KEY, members=64)
+        return -np.log(special.softmax(logits, -1).mean(0).diagonal()).mean()
+
+    assert rise(tolerance=None) > 0.5 and 0.005 < rise() < 0.2
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

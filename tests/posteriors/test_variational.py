@@ -86,6 +86,14 @@ def test_a_users_prior_fits_and_is_not_needed_to_predict(tmp_path):
     assert_array_equal(bq.predict(loaded, X, key=KEY), bq.predict(posterior, X, key=KEY))
 
 
+@pytest.mark.parametrize("method", [bq.variational, bq.ivon])
+def test_tempering_is_counting_the_data_several_times(method):
+    params = fit_line(method(kl_weight=0.25), steps=20_000).params
+    precision = 4 * X.T @ X + np.eye(2)
+    assert_allclose(params["mean"]["kernel"], np.linalg.solve(precision, 4 * X.T @ Y), atol=0.04)
+    assert_allclose(params["std"]["kernel"][:, 0], precision.diagonal() ** -0.5, rtol=0.1)
+
+
 def test_the_contrastive_term_is_a_divergence_of_the_mean_and_ignores_the_noise_output():
     prior = bq.noise_contrastive(input_std=1e-9, output_std=2.0, weight=0.5)
     head = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
