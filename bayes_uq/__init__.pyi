@@ -45,3 +45,4 @@ from .posteriors.training import finish as finish
 from .posteriors.training import init as init
 from .posteriors.training import step as step
 from .posteriors.variational import variational as variational
+from .records.display import shade as shade

@@ -11,9 +11,10 @@ from jaxtyping import Float
 from bayes_uq.api.loading import engines_for
 from bayes_uq.api.tasks import Task, encode_choices, encode_text, task_of
 from bayes_uq.errors import InputError
+from bayes_uq.generation.local import run_each
 from bayes_uq.generation.options import Sampling
 from bayes_uq.generation.prompts import make_prompt
-from bayes_uq.generation.requests import Request
+from bayes_uq.generation.requests import Request, member_likelihoods
 from bayes_uq.measures.decomposition import Decomposition, decompose
 from bayes_uq.models.tokenizer import Encoding
 from bayes_uq.posteriors.posterior import Posterior, predict
@@ -35,7 +36,7 @@ def check_settings(task: Task, settings: Settings) -> None:
         value = getattr(settings, field.name)
         if field.name not in used and value and value != field.default:
             raise InputError(f"This posterior picks among {task.kind}, so {field.name} has no use.")
-    if unknown := set(settings.scores or ()).difference(Decomposition._fields):
+    if unknown := set(map(str, settings.scores or ())).difference(Decomposition._fields):
         raise InputError(
             f"This posterior picks among {task.kind}, so it gives total, aleatoric and epistemic, "
             f"but not {min(unknown)!r}."
@@ -48,31 +49,27 @@ def score_classes(posterior: Posterior, rows: Iterable[Row], settings: Settings)
     check_settings(task, settings)
     several = (settings.members or posterior.method.size(posterior.params)) != 1
     possible = Decomposition._fields if several else ("total",)
-    if lacking := set(settings.scores or ()).difference(possible):
+    if lacking := set(map(str, settings.scores or ())).difference(possible):
         raise InputError(f"{min(lacking)} needs a posterior with at least 2 members.")
     ahead, behind = tee(rows)
     outcomes = (_choices if task.kind == "choices" else _labels)(posterior, ahead, settings)
     for row, outcome in zip(behind, outcomes, strict=True):
-        yield _record(task, row, outcome, possible if settings.scores is None else settings.scores)
+        yield _record(task, row, outcome, [*map(str, settings.scores or possible)])
 
 
 def _choices(posterior: Posterior, rows: Iterable[Row], settings: Settings) -> Iterator[Outcome]:
     """A choice's logit is the log-probability that the reply begins with it."""
     engine = engines_for(posterior).members(settings.seed, settings.members)
 
-    def ask(row: Row) -> Request | str:
+    def ask(row: Row) -> Request | InputError:
         try:
             prompt = make_prompt(engine.model, row, settings)
             return prompt.request(*encode_choices(prompt, row["choices"]))
         except InputError as error:
-            return str(error)
+            return error
 
-    ahead, behind = tee(map(ask, rows))
-    requests = (Request() if isinstance(asked, str) else asked for asked in ahead)
-    for asked, choices in zip(behind, engine.run(requests, Sampling()), strict=True):
-        yield (
-            asked if isinstance(asked, str) else np.stack([c.log_probs.sum(1) for c in choices], 1)
-        )
+    for reply in run_each(engine, map(ask, rows), Sampling()):
+        yield str(reply) if isinstance(reply, InputError) else member_likelihoods(reply)
 
 
 def _labels(posterior: Posterior, rows: Iterator[Row], settings: Settings) -> Iterator[Outcome]:

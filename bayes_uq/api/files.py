@@ -3,24 +3,25 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bayes_uq.api.classes import check_settings
 from bayes_uq.api.fine_tuning import describe_saved, load_fine_tuned
 from bayes_uq.api.loading import load
-from bayes_uq.api.scoring import score_stream
+from bayes_uq.api.scoring import plan_run, score_stream
 from bayes_uq.api.tasks import Task
+from bayes_uq.api.tools import describe
 from bayes_uq.errors import InputError
-from bayes_uq.models.checkpoint import choose_dtype, open_checkpoint
+from bayes_uq.evaluation.calibration import load_calibration
+from bayes_uq.generation.generator import Generator
+from bayes_uq.generation.local import Local
+from bayes_uq.models.checkpoint import choose_dtype
 from bayes_uq.posteriors.saving import MANIFEST
 from bayes_uq.records.results import Results, open_results, read_results
 from bayes_uq.records.rows import Row, read_rows, survey
-from bayes_uq.scoring.evidence import FROM_NLI
 from bayes_uq.scoring.settings import DEFAULT_MODEL, Settings
-from bayes_uq.scoring.table import choose_scores
 
 
 class Run(NamedTuple):
@@ -28,11 +29,13 @@ class Run(NamedTuple):
 
     Attributes:
         done: How many of the records an earlier run wrote. They come first, read from the output.
+        has_model: False if the rows' own text is scored without one.
     """
 
     rows: int
     done: int
     records: Iterator[Row]
+    has_model: bool
 
 
 @contextmanager
@@ -40,42 +43,58 @@ def score_file(
     path: Path,
     settings: Settings,
     *,
-    model: str | None = None,
+    model: str | Generator | None = None,
     posterior: str | Path | None = None,
+    calibration: Path | None = None,
     dtype: str | None = None,
     out: Path | None = None,
 ) -> Iterator[Run]:
     """Check the options, the whole input and the output, and only then load the model.
 
     `posterior` is "dropout" or a saved posterior's folder, whose base is then the default `model`.
+    Without either, a file whose rows all bring `answer` and `samples` is scored with no model.
     """
-    folder = None if posterior in (None, "dropout") else Path(str(posterior))
-    if folder is not None and not folder.is_dir():
-        raise InputError(
-            f'The posterior must be "dropout" or a folder from `bayes-uq fit`, not {posterior!r}.'
-        )
-    model, task = (
-        (model or DEFAULT_MODEL, Task()) if folder is None else describe_saved(folder, model)
-    )
+    folder, task = None if posterior in (None, "dropout") else Path(str(posterior)), Task()
+    if posterior is not None and not isinstance(model, str | None):
+        raise InputError("A posterior takes a local model's weights, so not --endpoint.")
     if settings.members is not None and posterior is None:
         raise InputError("--members needs a posterior, such as --posterior dropout.")
-    several = posterior is not None and settings.members != 1
+    if folder is not None:
+        if not folder.is_dir():
+            raise InputError(
+                f'The posterior is "dropout" or a folder from `bayes-uq fit`, not {posterior!r}.'
+            )
+        model, task = describe_saved(folder, model if isinstance(model, str) else None)
+        # The manifest names its weights by their digest.
+        posterior = hashlib.sha256((folder / MANIFEST).read_bytes()).hexdigest()
+    calibrated = None if calibration is None else load_calibration(calibration)
+    found, dtype = survey(path, task.kind), choose_dtype(dtype).name
+    if model is None and (posterior or not all(map(_brings_text, read_rows(path)))):
+        model = DEFAULT_MODEL
+
+    plan = None
     if task.kind == "answers":
-        scores = choose_scores(settings.scores, members=several, samples=settings.samples != 0)
+        source: Any = Local if isinstance(model, str) else model
+        several = posterior is not None and settings.members != 1
+        plan = plan_run(settings, source.abilities if source else (), several, calibrated)
     else:
         check_settings(task, settings)
-        scores = []
-    found, dtype = survey(path, task.kind), choose_dtype(dtype).name
+    described = describe(model, settings, plan, str(posterior) if posterior else None) | {
+        "dtype": dtype
+    }
+    if calibrated is not None:
+        calibrated.check(described)
+        described["calibration"] = calibrated.digest
 
     def score_from(start: int) -> Iterator[Row]:
         if start < found.rows:
-            rows = islice(read_rows(path, task.kind), start, None)
-            loaded = (
-                load(model, dtype=dtype)
-                if folder is None
-                else load_fine_tuned(folder, model=model, dtype=dtype)
+            rows, loaded = (
+                islice(read_rows(path, task.kind), start, None),
+                _load(model, folder, dtype),
             )
-            yield from score_stream(loaded, rows, settings, dropout=posterior == "dropout")
+            yield from score_stream(
+                loaded, rows, settings, posterior == "dropout", calibrated, dtype
+            )
 
     def resume(results: Results, out: Path) -> Iterator[Row]:
         yield from islice(read_results(out), results.done)
@@ -83,20 +102,18 @@ def score_file(
             results.write(record)
             yield record
 
-    uses_nli = any(FROM_NLI.intersection(score.needs) for score in scores)
-    described = {
-        "model": model,
-        "model_fingerprint": open_checkpoint(model).fingerprint,
-        "nli_fingerprint": open_checkpoint(settings.nli).fingerprint if uses_nli else None,
-        # The manifest names its weights by their digest.
-        "posterior": hashlib.sha256((folder / MANIFEST).read_bytes()).hexdigest()
-        if folder
-        else posterior,
-        "dtype": dtype,
-        **asdict(settings),
-    }
     if out is None:
-        yield Run(found.rows, 0, score_from(0))
+        yield Run(found.rows, 0, score_from(0), model is not None)
     else:
         with open_results(out, survey=found, settings=described) as results:
-            yield Run(found.rows, results.done, resume(results, out))
+            yield Run(found.rows, results.done, resume(results, out), model is not None)
+
+
+def _brings_text(row: Row) -> bool:
+    return "answer" in row and bool(row.get("samples"))
+
+
+def _load(model: str | Generator | None, folder: Path | None, dtype: str) -> Any:
+    if not isinstance(model, str):
+        return model
+    return load_fine_tuned(folder, model=model, dtype=dtype) if folder else load(model, dtype=dtype)

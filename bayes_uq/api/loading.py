@@ -3,20 +3,26 @@
 import operator
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
 import platformdirs
+from flax import nnx
 
 from bayes_uq.errors import InputError
 from bayes_uq.generation.engine import Engine
+from bayes_uq.generation.function import Function
+from bayes_uq.generation.generator import Generator
+from bayes_uq.generation.local import Local
 from bayes_uq.models.language_model import LanguageModel, load_language_model
 from bayes_uq.posteriors.mc_dropout import mc_dropout
 from bayes_uq.posteriors.posterior import Posterior, wrap
-from bayes_uq.scoring.nli import NLI
+from bayes_uq.scoring.nli import NLI, Similarity
 from bayes_uq.scoring.settings import DEFAULT_MODEL
 
 load_nli = lru_cache(maxsize=1)(NLI)
+load_similarity = lru_cache(maxsize=1)(Similarity)
 
 
 def load(name: str | Path = DEFAULT_MODEL, *, dtype: str | None = None) -> LanguageModel:
@@ -79,3 +85,12 @@ def engines_for(model: LanguageModel | Posterior) -> Engines:
         )
     engines = _ENGINES[model] = Engines(model)
     return engines
+
+
+def generator_for(model: Any) -> Generator:
+    """A model, a posterior's centre, an endpoint or a function, as a generator."""
+    if hasattr(type(model), "complete"):
+        return model
+    if callable(model) and not isinstance(model, nnx.Module | Posterior):
+        return Function(model)
+    return Local(engines_for(model).centre)

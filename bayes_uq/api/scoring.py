@@ -2,24 +2,30 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
-from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from bayes_uq.api.classes import score_classes
-from bayes_uq.api.loading import engines_for, load_nli
+from bayes_uq.api.loading import engines_for, generator_for, keep_compiled_programs
 from bayes_uq.api.tasks import OptionsT, task_of
+from bayes_uq.api.tools import describe, make_tools
 from bayes_uq.errors import InputError
+from bayes_uq.evaluation.calibration import NAME, Calibration, load_calibration
+from bayes_uq.generation.local import Local
 from bayes_uq.generation.options import DEFAULT_SAMPLES, Options, Sampling
 from bayes_uq.generation.requests import Completion
-from bayes_uq.models.language_model import LanguageModel
+from bayes_uq.models.checkpoint import choose_dtype
 from bayes_uq.posteriors.posterior import Posterior
 from bayes_uq.records.rows import Row, Rows, check_rows
-from bayes_uq.scoring.completions import add_centre, add_members
-from bayes_uq.scoring.evidence import FROM_MEMBERS, FROM_NLI, FROM_SAMPLES, Evidence, Need
-from bayes_uq.scoring.meanings import add_meanings
+from bayes_uq.scoring.adaptive import FIRST_DRAWS
+from bayes_uq.scoring.completions import add_answers, add_members
+from bayes_uq.scoring.evidence import Evidence
+from bayes_uq.scoring.gathering import gather
+from bayes_uq.scoring.planning import Plan, make_plan
 from bayes_uq.scoring.records import make_record
 from bayes_uq.scoring.settings import Settings
-from bayes_uq.scoring.table import choose_scores
+
+_REMOTE_BATCH = 64  # rows whose further requests go out together
 
 
 class Generation(NamedTuple):
@@ -30,16 +36,23 @@ class Generation(NamedTuple):
 
 
 def score(
-    model: LanguageModel | Posterior, rows: Rows, *, posterior: str | None = None, **options: Any
+    model: Any,
+    rows: Rows,
+    *,
+    posterior: str | None = None,
+    calibration: Calibration | str | Path | None = None,
+    **options: Any,
 ) -> list[Row]:
     """Answer each row and say how uncertain the answer is.
 
     Args:
-        model: From `load`, or a posterior over such a model, or from `fine_tune`.
+        model: From `load` or `fine_tune`, a posterior over such a model, an `Endpoint`, or a
+            function from a prompt to text. `None` if the rows bring `answer` and `samples`.
         rows: Questions, mappings such as `{"question": ..., "context": ...}`, or a file's `Path`.
         posterior: "dropout" for untrained MC dropout around a plain model.
-        **options: The fields of `Settings`: `scores`, `samples`, `members`, `max_new_tokens`,
-            `stop`, `system`, `temperature`, `top_k`, `top_p`, `seed`, `nli` and `nli_input`.
+        calibration: From `calibrate`, or its file. It adds `error_probability`.
+        **options: The fields of `Settings`, such as `scores`, `samples`, `max_new_tokens`,
+            `system` and `seed`. See docs/scoring.md.
 
     Returns:
         Each row with `answer`, `samples` and `scores`. What could not be computed is `None`, with
@@ -58,44 +71,110 @@ def score(
             "model's place: bq.score(posterior, rows)."
         )
     checked = check_rows(rows, task_of(model).kind)
-    return list(score_stream(model, checked, settings, dropout=bool(posterior)))
+    if isinstance(calibration, str | Path):
+        calibration = load_calibration(calibration)
+    if calibration is not None:
+        _check_calibration(calibration, model, settings, posterior)
+    return list(score_stream(model, checked, settings, bool(posterior), calibration))
 
 
 def score_stream(
-    model: LanguageModel | Posterior, rows: Iterable[Row], settings: Settings, *, dropout: bool
+    model: Any,
+    rows: Iterable[Row],
+    settings: Settings,
+    dropout: bool = False,
+    calibration: Calibration | None = None,
+    dtype: str | None = None,
 ) -> Iterator[Row]:
-    """`score` for checked rows, which are read and given back a few at a time."""
-    settings = task_of(model).pose(settings)
-    if isinstance(model, Posterior) and task_of(model).kind != "answers":
-        return score_classes(model, rows, settings)
-    engines, members = engines_for(model), None
-    if dropout or isinstance(model, Posterior):
-        members = engines.members(settings.seed, settings.members)
-    elif settings.members is not None:
-        raise InputError('members needs a posterior, such as posterior="dropout".')
-    several = members is not None and members.members > 1
-    scores = choose_scores(settings.scores, members=several, samples=settings.samples != 0)
-    needs = {need for score in scores for need in score.needs}
+    """`score` for checked rows, which are read and given back a few at a time.
 
-    with_samples = bool(needs & FROM_SAMPLES or settings.samples)
-    stream = add_centre(map(Evidence, rows), engines.centre, settings, with_samples=with_samples)
-    if members is not None and needs & FROM_MEMBERS:
+    `dtype` is for the helping models, where there is no local model to take it from.
+    """
+    settings = task_of(model).pose(settings)
+    if task_of(model).kind == "answers":
+        records = _score_answers(model, rows, settings, dropout, calibration, dtype)
+    else:
+        records = score_classes(model, rows, settings)
+    return records if calibration is None else map(calibration.apply, records)
+
+
+def plan_run(
+    settings: Settings, abilities: Iterable[str], members: bool, calibration: Calibration | None
+) -> Plan:
+    """The plan for the settings' scores and for those that the calibration needs."""
+    if calibration is None:
+        return make_plan(settings, set(abilities), members=members)
+    return make_plan(settings, set(abilities), members=members, also=calibration.scores, later=NAME)
+
+
+def _plan_for(
+    model: Any, settings: Settings, dropout: bool, calibration: Calibration | None
+) -> Plan:
+    generator = None if model is None else generator_for(model)
+    if dropout and not isinstance(generator, Local):
+        raise InputError("A posterior takes a local model's weights.")
+    several = dropout or isinstance(model, Posterior)
+    if settings.members is not None and not several:
+        raise InputError('members needs a posterior, such as posterior="dropout".')
+    several = several and engines_for(model).members(settings.seed, settings.members).members > 1
+    return plan_run(settings, generator.abilities if generator else (), several, calibration)
+
+
+def _score_answers(
+    model: Any,
+    rows: Iterable[Row],
+    settings: Settings,
+    dropout: bool,
+    calibration: Calibration | None,
+    dtype: str | None,
+) -> Iterator[Row]:
+    keep_compiled_programs()
+    plan = _plan_for(model, settings, dropout, calibration)
+    generator, needs = None if model is None else generator_for(model), set(plan.needs)
+    if isinstance(generator, Local):
+        dtype = generator.engine.model.embed.tokens.dtype.name
+    tools = make_tools(plan, settings, generator, choose_dtype(dtype))
+
+    draws = DEFAULT_SAMPLES * bool(needs & {"samples", "draws"})
+    draws = draws if settings.samples is None else settings.samples
+    draws = min(draws, FIRST_DRAWS) if "more_samples" in needs else draws
+    needs |= {"completion"} if "member_answer" in needs else set()
+    stream = add_answers(map(Evidence, rows), generator, settings, needs, draws=draws)
+    if needs & {"member_answer", "member_samples"}:
+        members = engines_for(model).members(settings.seed, settings.members)
         # The importance weights need equal shares, drawn from each member's own distribution.
         each = max(1, round((settings.samples or DEFAULT_SAMPLES) / members.members))
-        draws = each * members.members if "member_samples" in needs and settings.samples != 0 else 0
-        stream = add_members(stream, members, needs, draws=draws, sampling=Sampling())
-    if needs & FROM_NLI:
-        nli = partial(load_nli, settings.nli, engines.centre.model.embed.tokens.dtype)
-        stream = add_meanings(stream, nli, needs, with_question=settings.nli_input == "question")
-    return (make_record(evidence, scores) for evidence in stream)
+        stream = add_members(
+            stream,
+            members,
+            settings,
+            with_answer="member_answer" in needs,
+            draws=each * members.members * ("member_samples" in needs and settings.samples != 0),
+            sampling=Sampling(),
+        )
+    first = 2 if isinstance(generator, Local) else _REMOTE_BATCH
+    gathered = gather(stream, plan.steps, tools, first_batch=first)
+    return (make_record(evidence, plan.scores) for evidence in gathered)
 
 
-def generate(model: LanguageModel | Posterior, rows: Rows, **options: Any) -> list[Generation]:
+def _check_calibration(
+    calibration: Calibration, model: Any, settings: Settings, posterior: str | None
+) -> None:
+    plan = None
+    if task_of(model).kind == "answers":
+        plan = _plan_for(model, settings, bool(posterior), calibration)
+    if isinstance(model, Posterior):  # a run records a saved one's digest, which this one lacks
+        fitted = (calibration.settings or {}).get("posterior")
+        posterior = "fitted" if fitted in (None, "dropout") else fitted
+    calibration.check(describe(model, settings, plan, posterior))
+
+
+def generate(model: Any, rows: Rows, **options: Any) -> list[Generation]:
     """Each row's greedy answer and `samples` samples (none by default), with their probabilities.
 
-    Rows and options are as in `score`. A row's own `answer` and `samples` are scored instead of
-    generated. With a posterior the centre gives the answer, the members take turns at drawing
-    the samples, and `log_probs` has a row for each member.
+    The model, rows and options are as in `score`. A row's own `answer` and `samples` are scored
+    instead of generated. With a posterior the centre gives the answer, the members take turns at
+    drawing the samples, and `log_probs` has a row for each member.
 
     Example:
         >>> import bayes_uq as bq
@@ -104,25 +183,27 @@ def generate(model: LanguageModel | Posterior, rows: Rows, **options: Any) -> li
         >>> answer.log_probs.shape, len(samples)
         ((1, 2), 3)
     """
-    settings, engines = _parse(Options, {"samples": 0} | options), engines_for(model)
-    settings, evidences = task_of(model).pose(settings), map(Evidence, check_rows(rows))
+    settings = task_of(model).pose(_parse(Options, {"samples": 0} | options))
+    generator, evidences = generator_for(model), map(Evidence, check_rows(rows))
+    draws = settings.samples or 0
     if not isinstance(model, Posterior):
         if settings.members is not None:
             raise InputError("members needs a posterior: see bq.wrap.")
-        stream = add_centre(evidences, engines.centre, settings, with_samples=True)
-        return [_generation(n, e, "answer", "samples") for n, e in enumerate(stream, 1)]
+        stream = add_answers(evidences, generator, settings, {"completion", "draws"}, draws=draws)
+        return [_generation(n, e, "completion", "draws") for n, e in enumerate(stream, 1)]
     stream = add_members(
-        add_centre(evidences, engines.centre, settings, with_samples=False),
-        engines.members(settings.seed, settings.members),
-        {"member_answer"},
-        draws=settings.samples or 0,
+        add_answers(evidences, generator, settings, {"completion"}, draws=0),
+        engines_for(model).members(settings.seed, settings.members),
+        settings,
+        with_answer=True,
+        draws=draws,
         sampling=settings.sampling,
         keep_given=True,
     )
     return [_generation(n, e, "member_answer", "member_samples") for n, e in enumerate(stream, 1)]
 
 
-def _generation(number: int, evidence: Evidence, answer: Need, samples: Need) -> Generation:
+def _generation(number: int, evidence: Evidence, answer: str, samples: str) -> Generation:
     try:
         return Generation(evidence[answer], tuple(evidence[samples]))
     except InputError as error:

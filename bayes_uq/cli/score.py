@@ -1,23 +1,25 @@
-"""Answer each row of a file, and say how uncertain the answer is."""
+"""Answer each row of a file, and score how uncertain the answer is."""
 
 import argparse
+import runpy
 import sys
 import time
 from collections import Counter
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
-from bayes_uq.cli.terminal import plain, print_json, progress_bar, report, unescape
+from bayes_uq.cli.score_table import table_row
+from bayes_uq.cli.terminal import print_json, progress_bar, report, unescape
+from bayes_uq.errors import InputError
 from bayes_uq.generation.options import DEFAULT_SAMPLES
-from bayes_uq.scoring.settings import DEFAULT_MODEL, NLI_INPUTS, Settings
+from bayes_uq.scoring.settings import CHOICES, DEFAULT_MODEL, Settings
 
-_HEADLINE = ("semantic_entropy", "total", "aleatoric", "epistemic")
-_HEADLINE_WITHOUT_POSTERIOR = ("semantic_entropy", "sequence_nll", "perplexity")
+if TYPE_CHECKING:
+    from bayes_uq.api.files import Run
+
 _NAMED_ROWS = 20  # rows with a fault that get a line of their own on stderr
 _LOG_SECONDS = 30  # between lines of progress, where stderr is no terminal
 
@@ -28,13 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("input", type=Path, metavar="INPUT", help="JSON Lines, JSON, CSV, TSV or a question a line")
     add("--out", type=Path, metavar="FILE", help="write JSON Lines here; the same command resumes")
     add("--model", metavar="ID_OR_DIR", help=f"default: the posterior's, or {DEFAULT_MODEL}")
-    add("--scores", metavar="A,B,...", help="see `bayes-uq methods`; default: all that apply")
+    add("--scores", metavar="A,B,...", help="from `bayes-uq methods`, all, or FILE.py:FUNCTION")
     add("--posterior", metavar="dropout|DIR", help="adds aleatoric and epistemic; DIR is from fit")
     add("--members", type=int, metavar="M", help="draws; default: all of an ensemble, or 8")
+    add("--calibration", type=Path, metavar="FILE", help="from calibrate; adds error_probability")
     add("--dtype", choices=["float32", "bfloat16"], help="default: the fastest for the hardware")
 
     add = parser.add_argument_group("generation").add_argument
     add("--samples", type=int, metavar="N", help=f"beside the answer; default: {DEFAULT_SAMPLES}")
+    add("--adaptive", action="store_true", help="draw fewer where the score settles early")
     add("--max-new-tokens", type=int, metavar="N", help=f"default: {default.max_new_tokens}")
     add("--stop", type=unescape, action="append", metavar="TEXT", help=r"ends an answer; \n works")
     add("--system", metavar="TEXT", help="replaces the default, which asks for a short answer")
@@ -43,35 +47,101 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--top-p", type=float, metavar="P", help="sample from this much probability; default: 1")
     add("--seed", type=int, metavar="N", help=f"default: {default.seed}")
 
+    add = parser.add_argument_group("endpoint", "The key comes from OPENAI_API_KEY.").add_argument
+    add("--endpoint", metavar="URL", help="an OpenAI-compatible base URL; --model names its model")
+    add("--concurrency", type=int, metavar="N", help="requests in flight; default: 32")
+    add("--timeout", type=float, metavar="SECONDS", help="for each attempt; default: 120")
+    add("--reply-cache", metavar="DIR|off", help="keeps replies; default: in the user's cache")
+
     add = parser.add_argument_group("meaning").add_argument
     add("--nli", metavar="ID_OR_DIR", help=f"compares answers; default: {default.nli}")
-    add("--nli-input", choices=NLI_INPUTS, help="'answers' leaves the question out of the pairs")
+    add("--nli-input", choices=CHOICES["nli_input"], help="'answers' leaves the question out")
+    add("--similarity", metavar="ID_OR_DIR", help=f"for SAR, CoCoA; default: {default.similarity}")
+    add("--claims", choices=CHOICES["claims"], help="the units of long answers; default: sentences")
+
+    add = parser.add_argument_group("scores that ask a model").add_argument
+    add("--templates", metavar="FILE.toml", help="replaces their prompts")
+    add("--max-reply-tokens", type=int, metavar="N", help=f"default: {default.max_reply_tokens}")
+    add("--verifier", metavar="ID_OR_DIR", help="SAC3's second model")
+    add("--verifier-endpoint", metavar="URL", help="where it is served, if it is not local")
+    add("--surrogate", metavar="ID_OR_DIR", help="a local model that lends its probabilities")
+    add("--surrogate-weight", type=float, metavar="W", help=f"default: {default.surrogate_weight}")
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Score the file. The status is 1 if a row was left without an answer."""
     given = {field.name: getattr(arguments, field.name) for field in fields(Settings)}
+    if arguments.scores is not None:
+        given["scores"] = [_load_score(name.strip()) for name in arguments.scores.split(",")]
+    model = _model(arguments, "model", "endpoint")
+    given["verifier"] = _model(arguments, "verifier", "verifier_endpoint")
     settings = Settings(**{name: value for name, value in given.items() if value is not None})
 
     from bayes_uq.api.files import score_file
 
-    chosen = {name: getattr(arguments, name) for name in ("model", "posterior", "dtype", "out")}
+    chosen = {key: getattr(arguments, key) for key in ("posterior", "calibration", "dtype", "out")}
+    try:
+        with score_file(arguments.input, settings, model=model, **chosen) as job:
+            if not job.has_model:
+                report("The rows bring their text, so no model is used. --model adds likelihoods.")
+            counts = _show(job, arguments.out, every_score=settings.scores is not None)
+    finally:
+        for endpoint in (model, settings.verifier):
+            if hasattr(endpoint, "usage"):
+                report(f"{endpoint.model}: {endpoint.usage}")
+    _summarise(job.rows, counts, arguments.out)
+    return 1 if counts["unanswered"] else 0
+
+
+def _load_score(name: str) -> Any:
+    """The function that FILE.py:FUNCTION names. Only the command line can have a file run."""
+    path, _, function = name.rpartition(":")
+    if not path.endswith(".py"):
+        return name
+    if not Path(path).is_file():
+        raise InputError(f"There is no file {path}, which should define the score {function}.")
+    if not callable(found := runpy.run_path(path).get(function)):
+        raise InputError(f"{path} defines no function {function!r}.")
+    return found
+
+
+def _model(arguments: argparse.Namespace, role: str, served_at: str) -> Any:
+    """A local model's name, or an endpoint."""
+    name, url = getattr(arguments, role), getattr(arguments, served_at)
+    if url is None:
+        return name
+    if name is None:
+        raise InputError(f"An endpoint needs --{role}, the name that its server gives the model.")
+
+    from bayes_uq.generation.endpoint import Endpoint
+
+    cache = False if arguments.reply_cache == "off" else arguments.reply_cache
+    given = {"concurrency": arguments.concurrency, "timeout": arguments.timeout, "cache": cache}
+    return Endpoint(url, name, **{key: value for key, value in given.items() if value is not None})
+
+
+def _show(job: "Run", out: Path | None, *, every_score: bool) -> Counter[str]:
+    """Go through the records, with progress, and count what went wrong."""
     counts: Counter[str] = Counter()
-    with score_file(arguments.input, settings, **chosen) as job, progress_bar() as bar:
+    with progress_bar() as bar:
         if job.done:
-            report(f"{job.done} of {job.rows} rows are in {arguments.out} already.", bar.console)
+            report(f"{job.done} of {job.rows} rows are in {out} already.", bar.console)
         task = bar.add_task("Scoring", total=job.rows, completed=job.done)
         for number, record in enumerate(job.records, 1):
-            if arguments.out is None and sys.stdout.isatty():
-                Console().print(_table_row(record, settings.scores, header=number == 1))
-            elif arguments.out is None:
+            if out is None and sys.stdout.isatty():
+                console, first = Console(), number == 1
+                row = table_row(record, every_score=every_score, header=first, width=console.width)
+                console.print(row)
+            elif out is None:
                 print_json(record)
             counts["truncated"] += record.get("truncated") is True
             counts["unanswered"] += record["answer"] is None
             counts["faulty"] += "errors" in record
             if "errors" in record and counts["faulty"] <= _NAMED_ROWS:
                 name = f" (id {record['id']!r})" if "id" in record else ""
-                report(f"Row {number}{name}: {next(iter(record['errors'].values()))}", bar.console)
+                what, reason = next(iter(record["errors"].items()))
+                what = "" if what == "answer" else f", {what}"
+                report(f"Row {number}{name}{what}: {reason}", bar.console)
             if number == job.done + 1:  # loading and compiling say nothing about the time left
                 began = logged = time.monotonic()
             if number > job.done:
@@ -80,32 +150,7 @@ def run(arguments: argparse.Namespace) -> int:
                     logged = time.monotonic()
                     left = (logged - began) * (job.rows - number) / (number - job.done - 1)
                     report(f"{number} of {job.rows} rows, about {left:.0f} s left.")
-    _summarise(job.rows, counts, arguments.out)
-    return 1 if counts["unanswered"] else 0
-
-
-def _table_row(record: dict[str, Any], asked: tuple[str, ...] | None, *, header: bool) -> Table:
-    """One record. The widths are fixed, so rows that are printed one by one line up."""
-    scores = record["scores"]
-    headline = _HEADLINE if "total" in scores else _HEADLINE_WITHOUT_POSTERIOR
-    names = list(scores) if asked else [name for name in headline if name in scores]
-    table = Table(box=None, show_header=header, expand=True, pad_edge=False)
-    table.add_column("question", ratio=3, overflow="fold")
-    table.add_column("answer", ratio=2, overflow="fold")
-    for name in names:
-        width = max(6, *map(len, name.split("_")))
-        table.add_column(name.replace("_", " "), justify="right", width=width)
-    question = record.get("question") or record.get("prompt") or str(record.get("text", ""))
-    question = (record["messages"][-1]["content"] if "messages" in record else question).strip()
-    given = record["answer"]
-    answer = Text("no answer", "red") if given is None else plain(str(given), "bold")
-    if record.get("truncated") is True:
-        answer.append(" [cut off]", "yellow")
-    values = ("-" if scores[name] is None else f"{scores[name]:.3f}" for name in names)
-    table.add_row(
-        plain(question if len(question) < 200 else f"…{question[-200:]}"), answer, *values
-    )
-    return table
+    return counts
 
 
 def _summarise(rows: int, counts: Counter[str], out: Path | None) -> None:

@@ -1,21 +1,13 @@
 """Writing to the terminal. Users' and models' text is never read as markup or control codes."""
 
 import json
-import re
 import sys
 from typing import Any
 
 from rich import progress
 from rich.console import Console
-from rich.text import Text
 
-# Control characters and those that reorder text.
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def plain(text: str, style: str = "") -> Text:
-    """Text on one line, with anything that a terminal would obey spelled out."""
-    return Text(_UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text), style)
+from bayes_uq.records.display import plain
 
 
 def unescape(text: str) -> str:

@@ -150,7 +150,11 @@ class Engine:
         self.tokens_computed += len(tokens)
         padding = [(0, 0, memory.pool.capacity)] * (size - len(tokens))
         ids, positions, slots = np.array(tokens + padding, np.int32).T
-        hidden = self._stack.step(Batch(ids, positions, slots, lay_out(spans, size)), memory.cache)
+        batch = Batch(ids, positions, slots, lay_out(spans, size))
+        hidden, middle = self._stack.step(batch, memory.cache)
+        for want in wants:
+            if want.strand.continuation.state:  # a strand's later wants replace this
+                want.strand.state = np.asarray(middle)[want.row].astype(np.float32)
         for decomposed in (False, True):
             queue = deque(w for w in wants if w.strand.continuation.decompose == decomposed)
             while queue:
@@ -176,13 +180,17 @@ class Engine:
             served.append(want)
         history = self._history(served, size) if decomposed else None
         picks = Picks(row, member, token, uniforms)
-        found = jax.device_get(self._stack.read(hidden, rows, picks, history, sampling))
+        most = max(want.strand.continuation.alternatives for want in served)
+        found = jax.device_get(self._stack.read(hidden, rows, picks, history, sampling, most))
         for pick, (_, job, node, strand) in enumerate(served):
             strand.log_probs.append(found.log_probs[pick])
             strand.entropies.append(found.entropy[pick])
             if found.uncertainty is not None:
                 strand.uncertainty.append(found.uncertainty[pick])
                 strand.log_likelihood += found.log_probs[pick]
+            if count := strand.continuation.alternatives:
+                values, ids = (part[pick, :count].tolist() for part in found.top)
+                strand.alternatives.append(dict(zip(ids, values, strict=True)))
             job.advance(node, strand, int(found.token[pick]))
 
     def _history(self, wants: Sequence[Want], size: int) -> History:

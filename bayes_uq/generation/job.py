@@ -4,7 +4,7 @@ Continuations that are still identical sit on one node, so each distinct token i
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -27,6 +27,8 @@ class Strand:
         self.log_probs: list[Float[np.ndarray, " members"]] = []
         self.entropies: list[float] = []
         self.uncertainty: list[Float[np.ndarray, "3"]] = []
+        self.alternatives: list[dict[int, float]] = []
+        self.state: Float[np.ndarray, " width"] | None = None
         self.log_likelihood = np.zeros(members)
         self.truncated = False
         self.random = (
@@ -140,6 +142,7 @@ class Job:
             ids = tuple(strand.ids)
             text = self._model.tokenizer.decode(ids[: len(ids) - (ids[-1] in self._model.end_ids)])
             cut = min((text.find(stop) for stop in self.request.stop if stop in text), default=None)
+            pieces, alternatives = _spell(self._model.tokenizer.decode, ids, strand.alternatives)
             yield Completion(
                 text[:cut].strip(),
                 ids,
@@ -147,6 +150,9 @@ class Job:
                 np.array(strand.entropies, np.float32),
                 strand.truncated,
                 np.stack(strand.uncertainty, -1) if strand.continuation.decompose else None,
+                pieces,
+                alternatives or None,
+                strand.state,
             )
 
     def _extend(self, node: Node, token: int, strand: Strand) -> Node:
@@ -164,3 +170,31 @@ class Job:
             return False
         text = self._model.tokenizer.decode(ids)  # all of it: a tail may start inside a character
         return any(stop in text for stop in self.request.stop)
+
+
+def _spell(
+    decode: Callable[[Sequence[int]], str],
+    ids: Sequence[int],
+    alternatives: Sequence[dict[int, float]],
+) -> tuple[tuple[str, ...], tuple[tuple[tuple[str, float], ...], ...]]:
+    """The text that each token adds, and that each of its alternatives would have added.
+
+    A token's text depends on the one before it. A character that spans several tokens goes to the
+    last of them, and the others are empty.
+    """
+    pieces, others, start, done = [], [], 0, 0
+    for at, token in enumerate(ids):
+        known = len(decode(ids[start:done]))
+        piece = decode(ids[start : at + 1])[known:]
+        unfinished = piece.endswith("\ufffd") and at - done < 3 and at + 1 < len(ids)
+        pieces.append("" if unfinished else piece)
+        if alternatives:
+            others.append(
+                tuple(
+                    (pieces[-1] if i == token else decode([*ids[start:at], i])[known:], log_prob)
+                    for i, log_prob in alternatives[at].items()
+                )
+            )
+        if not unfinished:
+            start, done = done, at + 1
+    return tuple(pieces), tuple(others)

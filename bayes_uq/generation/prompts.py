@@ -48,11 +48,11 @@ class Prompt:
         """The request for these continuations."""
         return Request(self.ids, continuations, self.max_new_tokens, self.stop)
 
-    def draws(self, count: int, *, members: int | None = None) -> list[Continuation]:
+    def draws(self, numbers: range, *, members: int | None = None) -> list[Continuation]:
         """Samples from the centre or, with other random numbers, from each member in turn."""
         return [
             Continuation(seed=(*self.seed, members or 0, number), member=number % (members or 1))
-            for number in range(count)
+            for number in numbers
         ]
 
     def given(self, text: str, *, ended: bool = True) -> Continuation:

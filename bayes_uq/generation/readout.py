@@ -49,6 +49,7 @@ class Readout(NamedTuple):
     log_probs: Float[Array, "picks members"]
     entropy: Float[Array, " picks"]
     uncertainty: Float[Array, "picks 3"] | None
+    top: tuple[Float[Array, "picks k"], Int[Array, "picks k"]] | None  # log-probabilities, ids
 
 
 def read_out(
@@ -56,6 +57,7 @@ def read_out(
     picks: Picks,
     history: History | None,
     sampling: Sampling,
+    alternatives: int = 0,
 ) -> Readout:
     """Choose each pick's token, and score it under every member."""
     padding = [(0, 0), (0, 0), (0, -logits.shape[-1] % _BLOCK)]
@@ -86,7 +88,14 @@ def read_out(
     if history is not None:
         earlier = jnp.where(history.precedes, log_probs[..., None], 0).sum(1)
         uncertainty = jnp.stack(decompose(logits, log_weights=history.log_likelihood + earlier), -1)
-    return Readout(token, log_probs.T, entropy[at], uncertainty)
+    top = None
+    if alternatives:  # the k likeliest tokens lie in the k blocks with the highest peaks
+        _, best = jax.lax.top_k(block_peaks[at], min(alternatives, blocks.shape[-2]))
+        candidates = shifted[picks.member[:, None], picks.row[:, None], best]
+        values, places = jax.lax.top_k(candidates.reshape(len(best), -1), alternatives)
+        ids = jnp.take_along_axis(best, places // _BLOCK, -1) * _BLOCK + places % _BLOCK
+        top = values - log_normaliser[at][:, None], ids
+    return Readout(token, log_probs.T, entropy[at], uncertainty, top)
 
 
 def sampling_weights(

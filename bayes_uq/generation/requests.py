@@ -1,5 +1,6 @@
 """What is asked of a generator, and what comes back."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +13,16 @@ class Continuation(NamedTuple):
     Attributes:
         member: Whose distribution chooses the tokens. Every member scores them.
         decompose: Whether to split each token's entropy over the members.
+        alternatives: How many of the likeliest tokens to report at each position.
+        state: Whether to report a hidden state. An engine with members has none.
     """
 
     given: tuple[int, ...] | None = None
     seed: tuple[int, ...] | None = None
     member: int = 0
     decompose: bool = False
+    alternatives: int = 0
+    state: bool = False
 
 
 class Request(NamedTuple):
@@ -55,3 +60,8 @@ class Completion(NamedTuple):
     pieces: tuple[str, ...] | None = None
     alternatives: tuple[tuple[tuple[str, float], ...], ...] | None = None
     state: Float[np.ndarray, " width"] | None = None
+
+
+def member_likelihoods(completions: Iterable[Completion]) -> Float[np.ndarray, "members texts"]:
+    """Each member's log-probability of each of a local model's completions."""
+    return np.stack([np.asarray(each.log_probs).sum(-1) for each in completions], -1)

@@ -111,8 +111,8 @@ class Stack:
         shape, dtype = (slots, *self._entry.shape), self._entry.dtype
         return [block.spread(jnp.zeros(shape, dtype)) for block in self.blocks]
 
-    def step(self, batch: Batch, cache: list[PyTree]) -> PyTree:
-        """The last block's output for a batch. Each entry of `cache` is replaced by the new one."""
+    def step(self, batch: Batch, cache: list[PyTree]) -> tuple[PyTree, PyTree]:
+        """The last and the middle block's outputs. Each entry of `cache` is replaced."""
         batch = jax.device_put(batch)
         x, rotation = _embed(self.embed, batch.ids, batch.positions)
         below = self.embed
@@ -120,7 +120,9 @@ class Stack:
             x = x if below.members else block.spread(x)
             x, cache[layer] = _block(block, x, cache[layer], rotation, batch)
             below = block
-        return x if below.members else self.output.spread(x)
+            if layer == (len(self.blocks) - 1) // 2:
+                middle = x
+        return x if below.members else self.output.spread(x), middle
 
     def read(
         self,
@@ -129,9 +131,11 @@ class Stack:
         picks: Picks,
         history: History | None,
         sampling: Sampling,
+        alternatives: int,
     ) -> Readout:
         """Tokens and their statistics, from some rows of a step's output."""
-        return _read(self.output, _take(hidden, rows), picks, history, sampling, self.members)
+        x = _take(hidden, rows)
+        return _read(self.output, x, picks, history, sampling, self.members, alternatives)
 
 
 def widen(cache: list[PyTree], slots: int) -> None:
@@ -180,13 +184,23 @@ def _take(hidden: PyTree, rows: Array) -> PyTree:
     return jax.tree.map(lambda x: x[..., rows, :], hidden)
 
 
-@partial(jax.jit, static_argnames=("sampling", "members"))
+@partial(jax.jit, static_argnames=("sampling", "members", "alternatives"))
 def _read(
-    part: Part, x: PyTree, picks: Picks, history: History | None, sampling: Sampling, members: int
+    part: Part,
+    x: PyTree,
+    picks: Picks,
+    history: History | None,
+    sampling: Sampling,
+    members: int,
+    alternatives: int,
 ) -> Readout:
     logits = part(lambda output, x: output(x), x)
     if part.linearised and part.members:
         logits = logits[0] + logits[1]
     return read_out(
-        jnp.broadcast_to(logits, (members, *logits.shape[-2:])), picks, history, sampling
+        jnp.broadcast_to(logits, (members, *logits.shape[-2:])),
+        picks,
+        history,
+        sampling,
+        alternatives,
     )

@@ -10,7 +10,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from bayes_uq.errors import InputError
 from bayes_uq.measures.decomposition import non_negative
@@ -83,7 +83,64 @@ def eccentricity(
         >>> print(f"{eccentricity(jnp.ones((5, 5))):.2f} {eccentricity(jnp.eye(5)):.2f}")
         0.00 2.00
     """
+    return _root(_squared_offsets(entailment, threshold).sum(-1))
+
+
+@jax.jit
+def degree_confidence(entailment: Float[ArrayLike, "*batch m m"]) -> Float[Array, "*batch m"]:
+    """Each answer's mean affinity to all, itself included: 1/m to 1."""
+    return _weights(entailment).mean(-1)
+
+
+@jax.jit
+def eccentricity_confidence(
+    entailment: Float[ArrayLike, "*batch m m"], *, threshold: float = 0.9
+) -> Float[Array, "*batch m"]:
+    r"""$-\|v_i - \bar v\|$ for each answer, with the $v_i$ of `eccentricity`: -1 to 0."""
+    return -_root(_squared_offsets(entailment, threshold))
+
+
+@jax.jit
+def kernel_entropy(
+    agreement: Float[ArrayLike, "*batch m m"], *, time: float = 0.3
+) -> Float[Array, "*batch"]:
+    r"""The von Neumann entropy of the graph's heat kernel, in nats (Nikitin et al. 2024).
+
+    `agreement` is 1, 1/2 or 0 for entailment, neutral or contradiction, or the expectation of that.
+    Edges sum both directions, and $K = e^{-t (D - W)}$ is scaled to a diagonal of 1/m. Values are
+    comparable only at equal m, and are above 0 even if all agree.
+
+    Example:
+        >>> print(f"{kernel_entropy(jnp.ones((5, 5))):.2f} {kernel_entropy(jnp.eye(5)):.2f}")
+        0.68 1.61
+    """
+    w = 2 * _weights(agreement)
+    values, vectors = jnp.linalg.eigh(jnp.eye(w.shape[-1]) * w.sum(-1, keepdims=True) - w)
+    kernel = _matmul(vectors * jnp.exp(-time * values)[..., None, :], vectors.mT)
+    scale = jax.lax.rsqrt(w.shape[-1] * jnp.diagonal(kernel, axis1=-2, axis2=-1))
+    spectrum = jnp.linalg.eigvalsh(scale[..., :, None] * kernel * scale[..., None, :])
+    return jax.scipy.special.entr(non_negative(spectrum)).sum(-1)
+
+
+@jax.jit
+def connected_components(edges: Bool[ArrayLike, "*batch m m"]) -> Int[Array, "*batch"]:
+    """How many sets the answers fall into, if an edge needs both of its directions.
+
+    Example:
+        >>> print(connected_components(jnp.array([[1, 1, 0], [1, 1, 1], [0, 0, 1]]) > 0))
+        2
+    """
+    reach = _weights(edges) == 1
+    for _ in range(reach.shape[-1].bit_length()):  # each squaring doubles the paths' length
+        reach = _matmul(reach.astype(jnp.float32), reach.astype(jnp.float32)) > 0
+    return jnp.sum(reach.argmax(-1) == jnp.arange(reach.shape[-1]), -1)
+
+
+def _squared_offsets(entailment: ArrayLike, threshold: float) -> Array:
     embedding = _projector(_laplacian(entailment), threshold)  # the v_i, rotated
-    squared = jnp.sum((embedding - embedding.mean(-2, keepdims=True)) ** 2, (-2, -1))
+    return jnp.sum((embedding - embedding.mean(-2, keepdims=True)) ** 2, -1)
+
+
+def _root(squared: Array) -> Array:
     zero = squared < _ROUNDING
     return jnp.where(zero, 0.0, jnp.sqrt(jnp.where(zero, 1.0, squared)))

@@ -1,4 +1,4 @@
-"""Entropy over the meanings of sampled answers (Kuhn et al. 2023; Farquhar et al. 2024)."""
+"""How sampled answers spread over meanings."""
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ def semantic_entropy(
 ) -> Float[Array, "*batch"]:
     r"""$-\sum_c p_c \log p_c$ in nats, with $p_c = \sum_{i \in c} \mathrm{softmax}(\ell)_i$.
 
-    Farquhar et al. take $\ell_i$ to be sample $i$'s mean token log-probability, and keep
+    Farquhar et al. (2024) take $\ell_i$ to be sample $i$'s mean token log-probability, and keep
     duplicates. Samples with equal `clusters` share a meaning; the labels may be any integers.
     A sample with $\ell_i = -\infty$ is left out, which serves for padding.
 
@@ -77,3 +77,50 @@ def decompose_meanings(
     clusters = jnp.asarray(clusters)
     belongs = clusters == jnp.arange(len(clusters))[:, None]
     return decompose(jax.nn.logsumexp(jnp.where(belongs, log_weights[:, None], -jnp.inf), -1))
+
+
+@jax.jit
+def sentence_sar(
+    log_likelihoods: Float[ArrayLike, "*batch m"],
+    similarity: Float[ArrayLike, "*batch m m"],
+    *,
+    temperature: float = 0.001,
+) -> Float[Array, "*batch"]:
+    r"""$-\tfrac1m \sum_i \log(p_i + \sum_{j \ne i} g_{ij} p_j / t)$ (Duan et al. 2024).
+
+    Samples lend their probability to similar ones. It is no entropy, and usually negative.
+
+    Example:
+        >>> print(f"{sentence_sar(jnp.array([-900.0, -902.0]), jnp.eye(2)):.1f}")
+        901.0
+    """
+    log_p, g = jnp.asarray(log_likelihoods, jnp.float32), jnp.asarray(similarity, jnp.float32)
+    log_weights = jnp.where(jnp.eye(g.shape[-1], dtype=bool), 0.0, jnp.log(g / temperature))
+    return -jax.nn.logsumexp(log_weights + log_p[..., None, :], -1).mean(-1)
+
+
+@jax.jit
+def semantic_density(
+    log_likelihoods: Float[ArrayLike, "*batch m"], kernel: Float[ArrayLike, "*batch m"]
+) -> Float[Array, "*batch"]:
+    """An answer's mean `kernel` with distinct references, weighted by their likelihoods: 0 to 1.
+
+    Qiu and Miikkulainen (2024) take mean token log-probabilities. One of -inf is left out.
+    """
+    return jnp.sum(jax.nn.softmax(jnp.asarray(log_likelihoods, jnp.float32)) * kernel, -1)
+
+
+@jax.jit
+def eigenscore(
+    states: Float[ArrayLike, "*batch m width"], *, alpha: float = 0.001
+) -> Float[Array, "*batch"]:
+    r"""$\tfrac1m \log\det(Z Z^\top + \alpha I)$, each row of Z less its mean (Chen et al. 2024).
+
+    Example:
+        >>> print(f"{eigenscore(jnp.array([[1, 0, 2, -1]] * 3)):.4f}")
+        -3.7025
+    """
+    z = jnp.asarray(states, jnp.float32)
+    # Forming the product would bury alpha under the rounding of large activations.
+    singular = jnp.linalg.svd(z - z.mean(-1, keepdims=True), compute_uv=False)
+    return jnp.log(alpha) + jnp.log1p(singular**2 / alpha).sum(-1) / z.shape[-2]

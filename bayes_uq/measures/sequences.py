@@ -152,3 +152,24 @@ def predictive_entropy(
     """
     total, mean = _sum_and_mean(log_probs, mask)
     return non_negative(-(mean if length_normalised else total).mean(-1))
+
+
+@jax.jit
+def token_sar(
+    log_probs: Float[ArrayLike, "*batch length"],
+    relevance: Float[ArrayLike, "*batch length"],
+    *,
+    mask: Bool[ArrayLike, "*batch length"] | None = None,
+) -> Float[Array, "*batch"]:
+    """The tokens' negative log-probabilities, averaged by their relevance (Duan et al. 2024).
+
+    If no token is relevant, all count equally.
+
+    Example:
+        >>> print(token_sar(jnp.array([-1.0, -5.0]), jnp.array([0.75, 0.25])))
+        2.0
+    """
+    total, _ = _sum_and_mean(relevance, mask)
+    weighted, _ = _sum_and_mean(jnp.multiply(relevance, log_probs), mask)
+    _, mean = _sum_and_mean(log_probs, mask)
+    return non_negative(-jnp.where(total > 0, weighted / jnp.where(total > 0, total, 1), mean))

@@ -1,98 +1,128 @@
-"""The stage that compares answers: their entailment matrix, and their clusters by meaning.
+"""Evidence from comparing answers with one another."""
 
-`entailment` and `cluster` are generators that yield the pairs they need next, so that many rows can
-advance together.
-"""
-
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence, Sized
 from itertools import product
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from bayes_uq.errors import InputError
-from bayes_uq.scoring.evidence import Evidence, Need
-from bayes_uq.scoring.nli import MAX_PAIRS, NLI, Pair, Verdicts
+from bayes_uq.generation.requests import Completion
+from bayes_uq.measures.votes import ENTAILS
+from bayes_uq.records.rows import Row
+from bayes_uq.scoring.gathering import Desk
+from bayes_uq.scoring.settings import Settings
+from bayes_uq.scoring.steps import source
 
-_BATCH_ROWS = 32
-# The clusters reuse the pairs of the matrix, and the members' pairs leave the others untouched.
-_ORDER: tuple[Need, ...] = ("entailment", "meanings", "member_meanings")
+Clusters = Int[np.ndarray, " m"]
 
 
-def entailment(
-    texts: Sequence[str], verdicts: Verdicts
-) -> Generator[list[Pair], None, Float[np.ndarray, "m m"]]:
-    """The probability that each text entails each other."""
+def check_enough(samples: Sized, least: int) -> None:
+    """Refuse a score that so few samples would leave at its floor, or undefined."""
+    if len(samples) < least:
+        raise InputError(f"This takes at least {least} of the samples; the row has {len(samples)}.")
+
+
+def led(lead: str, texts: Sequence[str]) -> list[str]:
+    """Answers as a cross-encoder sees them."""
+    return [lead + text for text in texts]
+
+
+async def all_pairs(desk: Desk, texts: Sequence[str]) -> np.ndarray:
+    """The desk's result for each text, as the premise, against each."""
     distinct = list(dict.fromkeys(texts))
-    yield list(product(distinct, distinct))
-    matrix = np.array([[verdicts[a, b][0] for b in distinct] for a in distinct])
+    found = np.array(await desk(product(distinct, distinct)))
     index = [distinct.index(text) for text in texts]
-    return matrix[np.ix_(index, index)]
+    return found.reshape(len(distinct), len(distinct), *found.shape[1:])[np.ix_(index, index)]
 
 
-def cluster(
-    texts: Sequence[str], verdicts: Verdicts
-) -> Generator[list[Pair], None, Int[np.ndarray, " m"]]:
+async def both_ways(desk: Desk, text: str, others: Sequence[str]) -> np.ndarray:
+    """The desk's results from a text to each of the others, and then from each to it."""
+    found = await desk([*((text, other) for other in others), *((other, text) for other in others)])
+    return np.stack([found[: len(others)], found[len(others) :]])
+
+
+async def cluster(nli: Desk, texts: Sequence[str]) -> Clusters:
     """Each text joins the first cluster whose first text it entails and is entailed by.
 
     That is the rule of Farquhar et al. (2024). Filling one cluster at a time gives the same result
     and asks for few pairs: the reverse direction only where the forward one holds.
     """
+    check_enough(texts, 2)
     numbers: dict[str, int] = {}
     remaining, count = list(dict.fromkeys(texts)), 0
     while remaining:
         first = remaining[0]
-        yield [(first, text) for text in remaining]
-        entailed = [text for text in remaining if verdicts.entails(first, text)]
-        yield [(text, first) for text in entailed]
-        numbers |= {text: count for text in entailed if verdicts.entails(text, first)}
+        entailed = _entailed(remaining, await nli((first, text) for text in remaining))
+        matching = _entailed(entailed, await nli((text, first) for text in entailed))
+        numbers |= dict.fromkeys(matching, count)
         remaining, count = [text for text in remaining if text not in numbers], count + 1
     return np.array([numbers[text] for text in texts], np.int32)
 
 
-def add_meanings(
-    stream: Iterable[Evidence],
-    load_nli: Callable[[], NLI],
-    needs: Collection[Need],
-    *,
-    with_question: bool,
-) -> Iterator[Evidence]:
-    """Pack the pairs of many rows into each call of the NLI model."""
-    with ThreadPoolExecutor(1) as worker:
-        nli = worker.submit(load_nli)  # meanwhile the first rows are traced, which takes one core
-        for batch in _batches(stream):
-            verdicts = Verdicts(nli.result())
-            for need in (need for need in _ORDER if need in needs):
-                inquiries = [_inquire(row, need, verdicts, with_question) for row in batch]
-                while rounds := [pairs for i in inquiries if (pairs := next(i, None)) is not None]:
-                    verdicts.ask(pair for pairs in rounds for pair in pairs)
-            yield from batch
+def _entailed(texts: Sequence[str], verdicts: Sequence[np.ndarray]) -> list[str]:
+    return [text for text, p in zip(texts, verdicts, strict=True) if p.argmax() == ENTAILS]
 
 
-def _batches(stream: Iterable[Evidence]) -> Iterator[list[Evidence]]:
-    """Small at first, so that results show early, and never with many more than `MAX_PAIRS`."""
-    batch: list[Evidence] = []
-    size, pairs = 2, 0
-    for evidence in stream:
-        batch.append(evidence)
-        pairs += len(evidence.found.get("texts") or evidence.found.get("member_samples", ())) ** 2
-        if len(batch) == size or pairs >= MAX_PAIRS:
-            yield batch
-            batch, size, pairs = [], min(2 * size, _BATCH_ROWS), 0
-    if batch:
-        yield batch
+@source
+def question(row: Row) -> str:
+    """The row's question or last user message. It is empty for a bare `prompt`."""
+    asked = [turn["content"] for turn in row.get("messages", ()) if turn["role"] == "user"]
+    return (asked[-1] if asked else row.get("question", "")).strip()
 
 
-def _inquire(
-    evidence: Evidence, need: Need, verdicts: Verdicts, with_question: bool
-) -> Iterator[list[Pair]]:
-    with evidence.gathering(need):
-        pooled = need == "member_meanings"
-        texts = [s.text for s in evidence["member_samples"]] if pooled else evidence["texts"]
-        if len(texts) < 2:
-            raise InputError(f"Comparing samples takes at least 2, and the row has {len(texts)}.")
-        if with_question and evidence.question:
-            texts = [f"{evidence.question} {text}" for text in texts]
-        find = entailment if need == "entailment" else cluster
-        evidence.found[need] = yield from find(texts, verdicts)
+@source
+def lead(question: str, settings: Settings) -> str:
+    """What goes before each answer in a pair."""
+    return f"{question} " if question and settings.nli_input == "question" else ""
+
+
+@source
+async def verdicts(lead: str, samples: list[str], nli: Desk) -> Float[np.ndarray, "m m 3"]:
+    """The probabilities that each sample entails, is neutral to and contradicts each."""
+    check_enough(samples, 2)
+    return await all_pairs(nli, led(lead, samples))
+
+
+@source
+async def answer_verdicts(
+    lead: str, answer: str, samples: list[str], nli: Desk
+) -> Float[np.ndarray, "2 m 3"]:
+    """The same from the answer to each sample, and from each sample to the answer."""
+    check_enough(samples, 1)
+    return await both_ways(nli, lead + answer, led(lead, samples))
+
+
+@source
+async def all_verdicts(
+    lead: str, answer: str, samples: list[str], nli: Desk
+) -> Float[np.ndarray, "n n 3"]:
+    """`verdicts` with the answer as row and column 0."""
+    check_enough(samples, 1)
+    return await all_pairs(nli, led(lead, [answer, *samples]))
+
+
+@source
+async def meanings(lead: str, samples: list[str], nli: Desk) -> Clusters:
+    """A cluster number for each sample."""
+    return await cluster(nli, led(lead, samples))
+
+
+@source
+async def member_meanings(lead: str, member_samples: list[Completion], nli: Desk) -> Clusters:
+    """A cluster number for each sample that a posterior's members drew."""
+    return await cluster(nli, led(lead, [sample.text for sample in member_samples]))
+
+
+@source
+async def similarities(lead: str, samples: list[str], similarity: Desk) -> Float[np.ndarray, "m m"]:
+    """The similarity of each sample to each, from 0 to 1."""
+    check_enough(samples, 2)
+    return await all_pairs(similarity, led(lead, samples))
+
+
+@source
+async def dissimilarity(answer: str, samples: list[str], similarity: Desk) -> float:
+    """One minus the answer's mean similarity to the samples, both ways, without the question."""
+    check_enough(samples, 1)
+    return 1 - (await both_ways(similarity, answer, samples)).mean()

@@ -1,72 +1,105 @@
-"""Natural language inference between answers. Each distinct pair is asked once."""
+"""The cross-encoders that compare two texts: natural language inference, and similarity."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from bayes_uq.errors import InputError
-from bayes_uq.models.checkpoint import open_checkpoint
+from bayes_uq.models.checkpoint import Checkpoint, open_checkpoint
 from bayes_uq.models.encoder_batches import compile_encoder
 from bayes_uq.models.encoder_families import load_encoder
 from bayes_uq.models.tokenizer import load_tokenizer
 
 Pair = tuple[str, str]  # premise, hypothesis
 LABELS = ("entail", "neutral", "contradict")
-MAX_PAIRS = 4096
-_SAME = np.array([1, 0, 0], np.float32)
+_MAX_PAIRS = 4096  # in one call
 
 
-class NLI:
-    """A cross-encoder that gives the probabilities of `LABELS`, whatever its own order is."""
+class CrossEncoder:
+    """A sequence classifier over pairs of texts."""
+
+    role: str  # how messages and options name it
+    identical: Any  # its result for two equal texts, which it is never asked
 
     def __init__(self, name: str | Path, dtype: DTypeLike) -> None:
         checkpoint = open_checkpoint(name)
-        encoder = load_encoder(checkpoint, dtype=dtype)
-        labels = [label.lower() for label in encoder.labels]
-        self._order = [i for stem in LABELS for i, x in enumerate(labels) if x.startswith(stem)]
-        if encoder.config.head != "sequence" or not len(labels) == len(self._order) == 3:
-            raise InputError(
-                f"{name} has the labels {list(encoder.labels)!r:.200}. An NLI model needs "
-                "entailment, neutral and contradiction under id2label in its config.json."
-            )
+        self._columns = self.columns(checkpoint)
+        encoder = load_encoder(checkpoint, dtype=dtype, head="sequence")
         self._tokenizer, self._run = load_tokenizer(checkpoint), compile_encoder(encoder)
         self.max_length = encoder.max_length
 
-    def __call__(self, pairs: list[Pair]) -> dict[Pair, Float[np.ndarray, "3"]]:
-        """The probabilities of each pair that fits the model's window."""
+    def __call__(self, pairs: list[Pair]) -> dict[Pair, Any]:
+        """The result for each pair that fits the model's window."""
         encodings = zip(pairs, self._tokenizer.encode_pairs(pairs), strict=True)
         fitting = {pair: e for pair, e in encodings if 0 < len(e.ids) <= self.max_length}
-        logits = self._run(list(fitting.values()))[:, self._order]
-        probabilities = np.exp(logits - np.logaddexp.reduce(logits, -1, keepdims=True))
-        return dict(zip(fitting, probabilities, strict=True))
+        logits = self._run(list(fitting.values()))[:, self._columns]
+        return dict(zip(fitting, self._from_logits(logits), strict=True))
+
+    @staticmethod
+    def columns(checkpoint: Checkpoint) -> list[int]:
+        """Which of its outputs to read. A checkpoint of another kind raises `InputError`."""
+        raise NotImplementedError
+
+    def _from_logits(self, logits: Float[np.ndarray, "pairs columns"]) -> np.ndarray:
+        raise NotImplementedError
 
 
-class Verdicts:
-    """What an NLI model has said so far about the answers in one batch of rows."""
+class NLI(CrossEncoder):
+    """Gives the probabilities of `LABELS`, whatever the checkpoint's own order is."""
 
-    def __init__(self, nli: NLI) -> None:
-        self._nli = nli
-        self._known: dict[Pair, Float[np.ndarray, "3"] | None] = {}
+    role, identical = "NLI", np.array([1, 0, 0], np.float32)
 
-    def ask(self, pairs: Iterable[Pair]) -> None:
-        """Run the pairs that are new, in few calls."""
-        new = [p for p in dict.fromkeys(pairs) if p[0] != p[1] and p not in self._known]
-        for start in range(0, len(new), MAX_PAIRS):
-            chunk = new[start : start + MAX_PAIRS]
-            self._known |= dict.fromkeys(chunk) | self._nli(chunk)
-
-    def __getitem__(self, pair: Pair) -> Float[np.ndarray, "3"]:
-        probabilities = _SAME if pair[0] == pair[1] else self._known[pair]
-        if probabilities is None:
+    @staticmethod
+    def columns(checkpoint: Checkpoint) -> list[int]:
+        labels = _labels(checkpoint)
+        order = [i for stem in LABELS for i, x in enumerate(labels) if x.lower().startswith(stem)]
+        if not len(labels) == len(order) == 3:
             raise InputError(
-                f"Two answers do not fit the NLI model's {self._nli.max_length} tokens. Ask for "
-                "shorter answers, leave the question out (--nli-input answers) or change --nli."
+                f"{checkpoint.name} has the labels {labels!r:.200}. An NLI model needs "
+                "entailment, neutral and contradiction under id2label in its config.json."
             )
-        return probabilities
+        return order
 
-    def entails(self, premise: str, hypothesis: str) -> bool:
-        """Whether entailment is the most probable label."""
-        return bool(self[premise, hypothesis].argmax() == 0)
+    def _from_logits(self, logits: Float[np.ndarray, "pairs 3"]) -> Float[np.ndarray, "pairs 3"]:
+        return np.exp(logits - np.logaddexp.reduce(logits, -1, keepdims=True))
+
+
+class Similarity(CrossEncoder):
+    """Gives the sigmoid of its one output, from 0 to 1, as the STS cross-encoders are trained."""
+
+    role, identical = "similarity", 1.0
+
+    @staticmethod
+    def columns(checkpoint: Checkpoint) -> list[int]:
+        if len(_labels(checkpoint)) != 1:
+            raise InputError(
+                f"{checkpoint.name} is no similarity model. That is a cross-encoder with one "
+                "output, such as cross-encoder/stsb-roberta-large."
+            )
+        return [0]
+
+    def _from_logits(self, logits: Float[np.ndarray, "pairs 1"]) -> Float[np.ndarray, " pairs"]:
+        return np.exp(-np.logaddexp(0, -logits[:, 0]))
+
+
+def compare(load: Callable[[], CrossEncoder], pairs: Sequence[Pair]) -> Iterator[Any]:
+    """Each pair's result, or the `InputError` that says why it has none."""
+    model = load()
+    too_long = InputError(
+        f"Two answers do not fit the {model.role} model's {model.max_length} tokens. Ask for "
+        f"shorter answers, leave the question out (--nli-input answers) or change "
+        f"--{model.role.lower()}."
+    )
+    for start in range(0, len(pairs), _MAX_PAIRS):
+        chunk = pairs[start : start + _MAX_PAIRS]
+        found = model([pair for pair in chunk if pair[0] != pair[1]])
+        yield from (model.identical if a == b else found.get((a, b), too_long) for a, b in chunk)
+
+
+def _labels(checkpoint: Checkpoint) -> list[str]:
+    names = checkpoint.config.get("id2label") or {}
+    return [str(names[index]) for index in sorted(names, key=int)]

@@ -2,37 +2,47 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
-from bayes_uq.errors import InputError
 from bayes_uq.records.rows import Row
 from bayes_uq.scoring.evidence import Evidence
-from bayes_uq.scoring.table import Score
 
 
-def make_record(evidence: Evidence, scores: Sequence[Score]) -> Row:
-    """The input row with `answer`, `samples` and `scores`, and `truncated` and `errors` if any."""
-    record = {name: value for name, value in evidence.row.items() if name != "errors"}
-    errors: dict[str, str] = {}
+def make_record(evidence: Evidence, scores: Sequence[str]) -> Row:
+    """The input row with `answer`, `samples` and `scores`, and what else docs/files.md lists."""
+    stale = ["errors", "score_details", *["abstain"] * ("scores" in evidence.row)]
+    record = {name: value for name, value in evidence.row.items() if name not in stale}
+    found, wanted = evidence.found, ["answer", *scores]
     if "answer" not in record:
-        answer = evidence.found.get("answer")
-        record["answer"] = None if answer is None else answer.text
         record.pop("truncated", None)
-        if answer is None:
-            errors["answer"] = evidence.missing["answer"]
-        elif answer.truncated:
+        record["answer"] = found.get("answer")
+        if evidence.truncated:
             record["truncated"] = True
-    record["samples"] = record.get("samples") or evidence.found.get("texts", [])
-    record["scores"] = {}
-    for score in scores:
-        try:
-            record["scores"][score.name] = _value(score, evidence)
-        except InputError as error:
-            record["scores"][score.name], errors[score.name] = None, str(error)
-    return record | ({"errors": errors} if errors else {})
+    record["samples"] = record.get("samples") or found.get("samples", [])
+    record["scores"] = {name: found.get(name) for name in scores}
+    errors = {name: evidence.missing[name] for name in wanted if name not in found}
+    optional = {"errors": errors, "score_details": _details(evidence, record["answer"] or "")}
+    return record | {name: value for name, value in optional.items() if value}
 
 
-def _value(score: Score, evidence: Evidence) -> float:
-    value = float(score.compute(*(evidence[need] for need in score.needs)))
-    if not math.isfinite(value):
-        raise InputError(f"The result is {value}: the model's output is not finite, or too large.")
-    return value
+def _details(evidence: Evidence, answer: str) -> dict[str, Any]:
+    found, details = evidence.found, {}
+    if "meanings" in found:
+        details["meanings"] = found["meanings"].tolist()
+    if "log_probs" in found and found["completion"].pieces:
+        tokens = zip(found["completion"].pieces, found["log_probs"].tolist(), strict=True)
+        details["tokens"] = [[piece, _finite(log_prob)] for piece, log_prob in tokens]
+    if doubts := found.get("claim_doubts") or found.get("judged_claim_doubts"):
+        shift = len(answer) - len(answer.lstrip())  # a row's own answer is kept as it came
+        details["claims"] = [
+            {"start": start + shift, "end": end + shift, "text": text, "doubt": _finite(doubt)}
+            for (start, end, text), doubt in zip(found["claims"], doubts, strict=True)
+        ]
+    notes = evidence.notes
+    if "more_samples" in evidence.missing and "samples" in found:
+        notes = notes | {"samples": f"Sampling stopped early. {evidence.missing['more_samples']}"}
+    return details | ({"notes": notes} if notes else {})
+
+
+def _finite(value: Any) -> float | None:
+    return round(value, 4) if isinstance(value, float) and math.isfinite(value) else None

@@ -5,7 +5,7 @@ import pytest
 from flax import nnx
 
 import bayes_uq as bq
-from bayes_uq.scoring.table import SCORES
+from bayes_uq.scoring.table import DEFAULTS
 
 NLI = "tests/data/checkpoints/deberta-v3"
 QUESTIONS = ["Who?", "Where is it?", "When?"]
@@ -20,7 +20,7 @@ def plain(lm):
 def test_a_posterior_adds_its_scores_and_leaves_the_rest(lm, plain):
     for before, after in zip(plain, score(lm, QUESTIONS, posterior="dropout"), strict=True):
         scores = after.pop("scores")
-        assert list(scores) == list(SCORES) and None not in scores.values()
+        assert list(scores) == list(DEFAULTS) and None not in scores.values()
         assert after | {"scores": {k: scores[k] for k in before["scores"]}} == before
         assert (
             0
@@ -63,7 +63,7 @@ def test_an_answer_that_the_limit_cut_off_is_marked(plain):
 def test_given_text_is_scored_and_kept(lm):
     row = {"question": "Who?", "answer": "the", "samples": ["a", "a", "the"], "note": 1}
     [record], [(answer, samples)] = score(lm, row), bq.generate(lm, row, system="")
-    assert record == row | {"scores": record["scores"]}
+    assert record == row | {name: record[name] for name in ("scores", "score_details")}
     assert answer.ids == samples[2].ids == (*lm.tokenizer.encode_plain("the"), lm.end_ids[0])
     assert record["scores"]["sequence_nll"] == pytest.approx(-answer.log_probs.sum(), abs=1e-4)
 

@@ -1,0 +1,1 @@
+"""The scores, a file for each family."""
