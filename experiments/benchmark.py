@@ -31,10 +31,22 @@ SETS = {
 COSTLY_SETS = ("sciq", "triviaqa")
 # Those that LM-Polygraph has too, here as this library computes them for the same answers.
 SHARED = (
-    *("sequence_nll", "perplexity", "mean_token_entropy", "predictive_entropy", "p_false"),
-    *("semantic_entropy", "discrete_semantic_entropy", "eigv", "degree", "eccentricity"),
+    *("sequence_nll", "perplexity", "mean_token_entropy", "negative_pmi"),
+    *("negative_conditional_pmi", "token_sar", "p_false", "predictive_entropy"),
+    *("length_normalised_entropy", "semantic_entropy", "discrete_semantic_entropy"),
+    *("cocoa_nll", "cocoa_mean_nll", "cocoa_entropy", "lexical_distance", "eigenscore"),
+    *("num_semantic_sets", "soft_kernel_entropy", "semantic_sparsity"),
+    *(
+        measure + edge
+        for measure in ("eigv", "degree", "eccentricity")
+        for edge in ("", "_contradiction", "_jaccard")
+    ),
 )
-SCORES = (*SHARED, "mismatch_rate")
+SCORES = (
+    *SHARED,
+    *("mismatch_rate", "self_inconsistency", "observed_inconsistency"),
+    *("answer_degree", "answer_degree_jaccard"),
+)
 
 
 class Benchmark:
@@ -56,7 +68,7 @@ class Benchmark:
         source, out = (options.work / f"{name}-{split}-{kind}{s}.jsonl" for s in ("-rows", ""))
         chosen = read_jsonl(options.data / name / f"{split}.jsonl")[:rows]
         source.write_text("".join(f"{json.dumps(row)}\n" for row in chosen))
-        settings = Settings(scores=scores, seed=options.seed, nli=options.nli)
+        settings = Settings(scores=scores, seed=options.seed, nli=options.nli, nli_input="answers")
         posterior = "dropout" if kind == "costly" else None
         with score_file(source, settings, model=model, posterior=posterior, out=out) as run:
             deque(run.records, maxlen=0)

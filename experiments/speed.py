@@ -48,12 +48,17 @@ def compare(
     return {"ours": (before + after) / 2, "peer": theirs, "before": before, "after": after}
 
 
-def torch_peer(python: Path, script: str, options: list[str], rows: Rows) -> float:
+def run_peer(python: Path, script: str, options: list[str], rows: Rows) -> dict:
+    """The timings that a script in `peers` prints."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "in").write_text("".join(f"{json.dumps(r)}\n" for r in rows[:SLOW_PEER_ROWS]))
         command = [python.absolute(), PEERS / script, "in", *options, "--model", DEFAULT_MODEL]
         printed = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True).stdout
-    timing = json.loads(printed.splitlines()[-1])
+    return json.loads(printed.splitlines()[-1])
+
+
+def torch_peer(python: Path, script: str, options: list[str], rows: Rows) -> float:
+    timing = run_peer(python, script, options, rows)
     return timing["total"] / timing["rows"]
 
 

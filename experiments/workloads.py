@@ -16,7 +16,8 @@ _FEW_SHOT = "".join(f"Question: {question}\nAnswer: {answer}\n" for question, an
 
 def _pose(row: dict) -> dict:
     lead = f"Passage: {row['context']}\nGive a short answer.\n" if "context" in row else _FEW_SHOT
-    return {"id": row["id"], "prompt": f"{lead}Question: {row['question']}\nAnswer:"}
+    prompt = f"{lead}Question: {row['question']}\nAnswer:"
+    return {"id": row["id"], "question": row["question"], "prompt": prompt}
 
 
 def load_workloads(data: Path) -> dict[str, list[dict]]:

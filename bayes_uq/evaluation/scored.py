@@ -71,7 +71,9 @@ def read_scored(source: Source, scores: Names | None = None, fields: Iterable[st
             f"{places[0]} has no scores; its fields are {list(records[0])!r:.200}. Give the output "
             "of `bayes-uq score`, or a table with a column of numbers for each score."
         )
-    return Scored(records, places, {n: numbers(n, cells[n], places) for n in names}, settings)
+    commas = any(isinstance(c, str) and "," in c for name in names for c in cells[name][:100])
+    columns = {name: numbers(name, cells[name], places, commas=commas) for name in names}
+    return Scored(records, places, columns, settings)
 
 
 def listed(names: Names) -> list[str]:
@@ -169,12 +171,17 @@ def _is_numeric(cells: list[Any]) -> bool:
     return sum(read) > len(first) / 2
 
 
-def numbers(name: str, cells: list[Any], places: list[str]) -> Float[np.ndarray, " rows"]:
-    """A column's cells as numbers, with NaN for the blank ones. Decimal commas are understood."""
+def numbers(
+    name: str, cells: list[Any], places: list[str], *, commas: bool = False
+) -> Float[np.ndarray, " rows"]:
+    """A column's cells as numbers, with NaN for the blank ones. Decimal commas are understood.
+
+    Where the file has numbers with `commas`, a point may group thousands.
+    """
     with suppress(ValueError, TypeError, OverflowError):
-        if (column := np.array(cells, float)).ndim == 1:
+        if not commas and (column := np.array(cells, float)).ndim == 1:
             return column
-    if any(isinstance(cell, str) and _is_blank(cell) for cell in cells):
+    if not commas and any(isinstance(cell, str) and _is_blank(cell) for cell in cells):
         return numbers(name, [None if _is_blank(cell) else cell for cell in cells], places)
     readings = [[_number(cell, mark) for cell in cells] for mark in _NUMBER]
     best, other = sorted(readings, key=lambda reading: reading.count(None))

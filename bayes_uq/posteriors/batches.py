@@ -136,9 +136,8 @@ class AtTargets:
     at: Int[ArrayLike, "batch targets"]
 
     def __call__(self, decoder: Any) -> Float[Array, "batch targets vocabulary"]:
-        return decoder.output(
-            jnp.take_along_axis(decoder.features(self.ids), self.at[..., None], 1)
-        )  # type: ignore[index]
+        at = jnp.expand_dims(self.at, -1)
+        return decoder.output(jnp.take_along_axis(decoder.features(self.ids), at, 1))
 
     @staticmethod
     def can_run(model: Any) -> bool:

@@ -34,16 +34,26 @@ class Likelihood(ABC):
         return {}
 
     def outputs(self, model: Any, inputs: PyTree) -> Array:
-        """Run the model. A tuple of inputs is its arguments; callable inputs run it themselves."""
-        if callable(inputs):
-            return inputs(model)
-        return model(*inputs) if isinstance(inputs, tuple) else model(inputs)
+        """Run the model on a batch's inputs."""
+        return run_model(model, *arguments(inputs))
 
     def __call__(self, model: Any, batch: PyTree, weights: Weights) -> Float[Array, ""]:
         """The batch's mean negative log-likelihood."""
         inputs, targets = batch
         nll = self.nll(self.outputs(model, inputs), targets, weights)
         return nll.sum() / jnp.maximum(self.count(targets), 1)
+
+
+def arguments(inputs: PyTree) -> tuple:
+    """A batch's inputs as the model's arguments, which a tuple already is."""
+    return inputs if isinstance(inputs, tuple) else (inputs,)
+
+
+def run_model(model: Any, *inputs: Any, **options: Any) -> PyTree:
+    """The model's output. An only input that is callable, as packed rows are, runs the model."""
+    if len(inputs) == 1 and callable(inputs[0]):
+        return inputs[0](model, **options)
+    return model(*inputs, **options)
 
 
 def check_targets(targets: Any, expected: tuple[int, ...], outputs: Any) -> None:

@@ -13,7 +13,7 @@ from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import Graph, Weights, split
 from bayes_uq.layers.product import use_product
 from bayes_uq.layers.select import Paths
-from bayes_uq.posteriors.likelihoods import Likelihood
+from bayes_uq.posteriors.likelihoods import Likelihood, run_model
 from bayes_uq.posteriors.method import Method
 
 DEFAULT_MEMBERS = 8
@@ -68,18 +68,18 @@ class Posterior:
     def apply(self, member: Weights, *inputs: Any, **options: Any) -> PyTree:
         """One member's output; if the method is `linearised`, to first order about the centre."""
         if not self.method.linearised:
-            return self.module(member)(*inputs, **options)
+            return run_model(self.module(member), *inputs, **options)
         centre = self.shared | self.centre
         at = {name: centre[name] for name in member}
         along = {name: (member[name] - at[name]).astype(at[name].dtype) for name in member}
         output, change = jax.jvp(
-            lambda weights: self.module(centre | weights)(*inputs, **options), (at,), (along,)
+            lambda w: run_model(self.module(centre | w), *inputs, **options), (at,), (along,)
         )
         return jax.tree.map(jnp.add, output, change)
 
     def __call__(self, *inputs: Any, **options: Any) -> PyTree:
         """The centre's output: a point prediction, which needs no key."""
-        return self.module()(*inputs, **options)
+        return run_model(self.module(), *inputs, **options)
 
     def updated(self, *, shared: Weights | None = None, params: PyTree = None) -> "Posterior":
         """A copy with some of the shared weights overridden, or with new `params`."""

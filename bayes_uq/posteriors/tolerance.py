@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from bayes_uq.layers.graph import Weights
+from bayes_uq.posteriors.likelihoods import arguments
 
 if TYPE_CHECKING:
     from bayes_uq.posteriors.training import Problem
@@ -40,14 +41,8 @@ def mixture_nll(problem: Problem, members: Weights, batch: PyTree) -> Float[Arra
     """The summed NLL of the members' averaged prediction of each target."""
     posterior, (inputs, targets) = problem.posterior, batch
 
-    def run(member: Weights) -> Array:
-        return problem.loss.outputs(posterior.module(member), inputs)
-
     def one(member: Weights) -> Array:
-        if not posterior.method.linearised:
-            return problem.loss.nll(run(member), targets, posterior.shared)
-        along = jax.tree.map(jnp.subtract, member, posterior.centre)
-        outputs = jnp.add(*jax.jvp(run, (posterior.centre,), (along,)))
+        outputs = posterior.apply(member, *arguments(inputs))
         return problem.loss.nll(outputs, targets, posterior.shared)
 
     nll = jax.vmap(one)(members)  # so that layers below the first random one run once

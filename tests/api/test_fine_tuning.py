@@ -71,7 +71,7 @@ def test_choices_are_fitted_and_scored_by_their_probability_as_answers(lm):
 @pytest.mark.parametrize("method", [m for m in RECIPES if m not in FOR_CLASSIFIERS])
 def test_every_recipe_adapts_the_top_layers_alone(lm, method):
     posterior = bq.wrap(
-        lm, Training(method=method, **SMALL).build(depth=2, steps=9, classifier=False)
+        lm, Training(method=method, **SMALL).build(depth=2, steps=9, kind="answers")
     )
     trained = posterior.method.weights(posterior)
     assert len(trained) >= 14 and all(name.startswith("layers.1.") for name in trained)

@@ -1,0 +1,107 @@
+"""Calibration on OpenBookQA: posteriors beside plain LoRA and temperature scaling.
+
+Every method has the settings of `bayes-uq fit`. See docs/fine_tuning.md.
+"""
+
+import time
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax, logsumexp
+
+import bayes_uq as bq
+from bayes_uq.api.recipes import Training
+from bayes_uq.api.tasks import Task
+from bayes_uq.api.text_training import Packed, pack, train
+from bayes_uq.evaluation.metrics import ece
+from bayes_uq.posteriors.batches import Arrays
+from bayes_uq.posteriors.posterior import Posterior
+from bayes_uq.records.examples import read_examples
+from experiments.runner import Experiment, arguments, read_jsonl
+
+METHODS = ("lora", "variational", "laplace", "swag")
+SEEDS = 3
+ROWS_AT_ONCE = 5
+
+
+def predict(posterior: Posterior, data: Packed, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """The log of the members' mean probabilities, and the labels.
+
+    These are what `score` gives, but packed rows need not pass the frozen layers again.
+    """
+    batches, key = Arrays((data.inputs, data.targets), ROWS_AT_ONCE, None), jax.random.key(seed)
+    logits = np.concatenate([bq.predict(posterior, inputs, key=key) for inputs, _ in batches], 1)
+    real = data.targets >= 0
+    members = log_softmax(logits[:, real].astype(float), -1)
+    return logsumexp(members, 0, 1 / len(members)), data.targets[real]
+
+
+def figures(log_p: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    right = log_p.argmax(1) == labels
+    return {
+        "accuracy": right.mean(),
+        "ece": ece(np.exp(log_p.max(1)), right),
+        "nll": -log_p[np.arange(len(labels)), labels].mean(),
+    }
+
+
+def temperature(log_p: np.ndarray, labels: np.ndarray) -> float:
+    """The one of least NLL (Guo et al. 2017)."""
+    found = minimize_scalar(
+        lambda t: figures(log_softmax(log_p / t, 1), labels)["nll"], bounds=(0.05, 50)
+    )
+    return found.x
+
+
+def report(experiment: Experiment) -> None:
+    rows = []
+    named = [(f"`{method}`", method, "plain") for method in METHODS]
+    for title, method, part in [*named, ("`lora`, temperature scaled", "lora", "scaled")]:
+        cells = [experiment.cells.get(f"{method}/{seed}") for seed in range(SEEDS)]
+        if all(cell and part in cell for cell in cells):
+            values = np.array([[*cell[part].values()] for cell in cells])
+            pairs = zip(values.mean(0), values.std(0, ddof=1), strict=True)
+            rows.append([title, *(f"{mean:.3f} ± {spread:.3f}" for mean, spread in pairs)])
+    experiment.table("choices", ["Method", "Accuracy", "Calibration error", "NLL"], rows)
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--rows", type=int, default=1000, help="of the training set")
+    parser.add_argument("--dev", action="store_true", help="measure on the validation rows")
+    options = parser.parse_args()
+    if options.data is None:
+        parser.error("--data is required")
+    experiment, lm, default = Experiment("choices", options), bq.load(options.model), Training()
+
+    @cache
+    def packed(split: str) -> Packed:
+        rows = read_jsonl(options.data / "openbookqa" / f"{split}.jsonl")
+        if split == "train":
+            rows = [rows[n] for n in np.random.default_rng(0).permutation(len(rows))[: options.rows]]
+        data = pack(lm, Task("choices", ""), read_examples(rows), default.batch_size)
+        return data.after(lm, len(lm.layers) - default.layers)
+
+    def measure(method: str, seed: int) -> dict[str, Any]:
+        data, held_out = packed("train"), packed("dev" if options.dev else "test")
+        began = time.process_time()
+        posterior = train(lm, Training(method=method, seed=seed), data)
+        log_p, labels = predict(posterior, held_out, seed)
+        cell: dict[str, Any] = {"plain": figures(log_p, labels)}
+        if method == "lora" and not options.dev:
+            cell["temperature"] = temperature(*predict(posterior, packed("dev"), seed))
+            cell["scaled"] = figures(log_softmax(log_p / cell["temperature"], 1), labels)
+        return cell | {"cpu_seconds": time.process_time() - began}
+
+    for number in range(SEEDS):
+        for method in METHODS:
+            experiment.measure(f"{method}/{number}", measure, method, options.seed + number)
+    report(experiment)
+
+
+if __name__ == "__main__":
+    main()
