@@ -26,7 +26,7 @@ DELAY, SLOTS, SAMPLES, POOL = 0.2, 32, 10, 8
 SLOW_ROWS = 128  # where each sample takes a request
 NLI = "cross-encoder/nli-deberta-v3-small"
 PEER = Path(__file__).parent / "peers" / "uqlm_black_box.py"
-PEER_SCORERS = {"repetition": "exact_match", "discrete_semantic_entropy": "semantic_negentropy"}
+PEER_SCORERS = {"mismatch_rate": "exact_match", "discrete_semantic_entropy": "semantic_negentropy"}
 
 
 def serve(answers: list[str], choices: int, seed: int, parent: Connection) -> None:

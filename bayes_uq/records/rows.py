@@ -180,7 +180,7 @@ def locate(rows: Rows, columns: Iterable[str]) -> Iterator[tuple[str, Any]]:
         return read_table(rows, columns=list(columns))
     if hasattr(rows, "columns"):  # iterating a data frame would ask its column names
         raise InputError('Pass a data frame\'s rows: frame.to_dict("records").')
-    listed = [rows] if isinstance(rows, str | Mapping) else rows
+    listed = rows if isinstance(rows, Iterable) and not isinstance(rows, str | Mapping) else [rows]
     return ((f"Row {number}", row) for number, row in enumerate(listed, 1))
 
 

@@ -62,7 +62,7 @@ def sentences(text: str) -> list[tuple[int, int]]:
     """The character span of each sentence, without the white space around it.
 
     Example:
-        >>> sentences("Dr. No came. 好。はい。")
+        >>> sentences("Dr. Li came. 好。はい。")
         [(0, 12), (13, 15), (15, 18)]
     """
     spans = []

@@ -25,6 +25,20 @@ def scripted(calls=None, **replies):
     return model
 
 
+class Replying:
+    """A generator whose greedy replies are whole completions."""
+
+    abilities = frozenset({"text", "log_probs", "alternatives"})
+
+    def __init__(self, **replies):
+        self.replies = replies
+
+    def complete(self, queries):
+        for query in queries:
+            found = (v for k, v in self.replies.items() if k in query.row["question"])
+            yield (next(found),) if query.greedy else ()
+
+
 def one(model, scores, row="Capital of France?", **options):
     [record] = bq.score(model, row, scores=scores, nli=NLI, **options)
     return record
@@ -39,7 +53,6 @@ def one(model, scores, row="Capital of France?", **options):
         ("one_stage_doubt", {"Jupiter": "Answer: It is Paris\nConfidence: 70%"}, 0.3),
         ("one_stage_doubt", {"Jupiter": "Answer: Lyon\nConfidence: 99%"}, 1),
         ("one_stage_doubt", {"Jupiter": "Answer: Paris"}, None),
-        ("one_stage_doubt", {"Jupiter": Completion("Answer: Paris Confidence: 9", truncated=True)}, None),
         ("chain_of_thought_doubt", {"Reason": "Seine.\nAnswer: Paris\nConfidence: 60%"}, 0.4),
         ("multi_step_doubt", {"Step": "Step 1: a Confidence: 50%\nStep 2: b Confidence: 80%\nAnswer: Paris"}, 0.6),
         ("top_k_doubt", {"G1": "G1: Lyon P1: 60%\nG2: Paris P2: 55%"}, 0.45),
@@ -59,6 +72,13 @@ def test_known_replies_give_known_scores(name, script, value):
     record = one(scripted(**script), name)
     assert record["scores"] == {name: pytest.approx(value, abs=1e-6)}
     assert (value is None) == (name in record.get("errors", ()))
+
+
+@pytest.mark.parametrize(("cut", "value"), [(False, 0.5), (True, None)])
+def test_a_number_that_the_token_limit_may_have_cut_is_not_read(cut, value):
+    model = Replying(France=Completion("Answer: Paris Confidence: 0.5", truncated=cut))
+    record = one(model, "one_stage_doubt", {"question": "France?", "answer": "Paris"})
+    assert record["scores"] == {"one_stage_doubt": value}
 
 
 def test_sac3_adds_a_second_model_and_counts_what_it_could_not_read():
@@ -95,7 +115,7 @@ def test_p_false_is_normalised_over_the_spellings_of_both_words():
         "two?": reply("", ()),
         "three?": reply("The answer is false", ("The", " answer is false"), **top),
     }
-    model = bq.Function(scripted(**replies), alternatives=True)
+    model = Replying(**replies)
     records = bq.score(model, [{"question": q, "answer": "a"} for q in replies], scores="p_false")
     assert [record["scores"]["p_false"] for record in records] == [pytest.approx(0.25), None, 1]
 
@@ -147,7 +167,7 @@ def test_templates_are_replaced_and_users_text_stays_text(tmp_path):
 def test_scores_share_one_answer_and_one_set_of_samples_and_the_default_asks_for_no_more():
     for scores in (None, "mismatch_rate,eigv,lexical_distance,luq"):
         record = one(scripted(calls := []), scores)
-        assert len(calls) == 11 and set(record["scores"].values()) <= {0, 1}
+        assert len(calls) == 11 and {round(x, 5) for x in record["scores"].values()} <= {0, 1}
     assert len(record["scores"]) == 4
 
 

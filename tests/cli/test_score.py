@@ -3,11 +3,13 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
 from bayes_uq.cli.main import main
 from bayes_uq.scoring.table import SCORES
+from tests.stand_in import MODEL, Raw, stand_in
 
 TINY = ["--model", "tests/data/checkpoints/smollm2", "--nli", "tests/data/checkpoints/deberta-v3"]
 TINY += ["--dtype", "float32", "--max-new-tokens", "3", "--system", ""]
@@ -98,6 +100,52 @@ def test_methods_lists_every_score(capsys):
     assert [entry["name"] for entry in json.loads(capsys.readouterr().out)] == list(SCORES)
     assert main(["methods"]) == 0
     assert "discrete_semantic_entropy" in capsys.readouterr().out
+
+
+def test_the_manual_lists_every_score_as_the_table_has_it(capsys):
+    assert main(["methods", "--markdown"]) == 0
+    assert capsys.readouterr().out in Path("docs/scores.md").read_text("utf-8")
+
+
+def test_an_endpoint_is_asked_nothing_twice_and_its_key_stays_secret(
+    questions, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setenv("OPENAI_API_KEY", key := "sk-a-secret-key")
+    with stand_in(lambda r: "Ann" if r.greedy or r.index < 3 else "Bo") as server:
+        command = ["score", questions, "--endpoint", server.url, "--model", MODEL, "--samples", "4"]
+        command += ["--reply-cache", str(tmp_path / "replies"), "--scores"]
+        assert main([*command, "mismatch_rate"]) == 0
+        first, asked = capsys.readouterr(), len(server.requests)
+        assert main([*command, "mismatch_rate,distinct_share"]) == 0
+        second = capsys.readouterr()
+        assert main([*command, "eigenscore"]) == 2
+    assert asked == len(server.requests) == 4 and "calls" in first.err
+    assert lines(second.out)[1]["scores"] == {"mismatch_rate": 0.25, "distinct_share": 0.5}
+    assert "This run can give: sequence_nll" in capsys.readouterr().err
+    assert server.requests[0].authorization == f"Bearer {key}"
+    kept = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert key not in "".join([*first, *second]) and key.encode() not in kept
+
+
+def test_a_failed_request_costs_its_row_and_a_wrong_key_the_run(questions, capsys):
+    options = ["--model", MODEL, "--reply-cache", "off", "--scores", "mismatch_rate"]
+    with stand_in(lambda r: Raw(400, "Too long.") if "Who?" in r.text else "Bo") as server:
+        assert main(["score", questions, "--endpoint", server.url, *options]) == 1
+    assert [record["answer"] for record in lines(capsys.readouterr().out)] == [None, "Bo"]
+    with stand_in(lambda _: "Bo", key="another key") as server:
+        assert main(["score", questions, "--endpoint", server.url, *options]) == 2
+    assert "OPENAI_API_KEY" in capsys.readouterr().err
+
+
+def test_rows_with_their_own_text_get_a_users_score_and_no_model(tmp_path, capsys):
+    rows, code = tmp_path / "rows.jsonl", tmp_path / "mine.py"
+    rows.write_text(json.dumps({"question": "Who?", "answer": "Ann", "samples": ["Ann", "Bo"]}))
+    code.write_text("def letters(samples):\n    return sum(map(len, samples))\n")
+    assert main(["score", str(rows), "--scores", f"{code}:letters,mismatch_rate"]) == 0
+    shown = capsys.readouterr()
+    assert lines(shown.out)[0]["scores"] == {"letters": 5, "mismatch_rate": 0.5}
+    assert "no model is used" in shown.err
+    assert main(["score", str(rows), "--scores", f"{code}:leters"]) == 2
 
 
 def test_help_imports_no_array_library():

@@ -1,5 +1,7 @@
 """The decomposition over meanings, against enumeration of everything a tiny model can say."""
 
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
@@ -46,8 +48,13 @@ def test_a_pool_in_the_mixtures_exact_proportions_gives_the_exact_decomposition(
 
 
 def test_nli_labels_follow_the_checkpoints_config():
+    def columns(*labels):
+        config = {"id2label": {str(place): label for place, label in enumerate(labels)}}
+        return NLI.columns(SimpleNamespace(name="nli", config=config))
+
+    assert columns("CONTRADICTION", "Neutral", "entailment") == [2, 1, 0]
     with pytest.raises(bq.InputError, match="entailment, neutral and contradiction"):
-        NLI("tests/data/checkpoints/bert-token", "float32")
+        columns("LABEL_0", "LABEL_1", "LABEL_2")
 
 
 @pytest.mark.hub

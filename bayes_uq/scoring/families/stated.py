@@ -69,9 +69,8 @@ async def top_k_doubt(answer: str, ask: Asker, note: Note) -> float:
     reply = await _reply(ask, "top_k")
     guesses = read_guesses(reply)
     stated = [(g.answer, g.confidence) for g in guesses if g.answer and g.confidence is not None]
-    if not stated or any(
-        g.confidence is None and names(g.answer or "", answer) for g in guesses[:1]
-    ):
+    own = next((guess for guess in guesses if names(guess.answer or "", answer)), None)
+    if not stated or (own is not None and own.confidence is None):
         raise unreadable(reply)
     return _doubt(answer, stated, note)
 
