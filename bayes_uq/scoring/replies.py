@@ -86,6 +86,8 @@ def read_guess(reply: str, *, percent: bool = True) -> Guess:
         line, _, later = reply[answers[-1].end() :].lstrip().partition("\n")
         answer = _trimmed(_CONFIDENCE.split(line)[0])
         rest = f"{reply[: answers[-1].start()]}\n{later}"  # an answer can hold a percentage
+    elif labels and len(above := reply[: labels[-1].start()].split("\n")) == 2 and not above[1]:
+        answer = _trimmed(above[0])  # the form that was asked for, less its first label
     if not labels:
         return Guess(answer, _bare(rest, percent))
     after = reply[labels[-1].end() :].partition("\n")[0]

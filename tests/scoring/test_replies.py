@@ -30,6 +30,8 @@ GUESSES = {
     "Guess: Apollo 11 Probability:": ("Apollo 11", None),
     "Guess: 71% Probability:": ("71%", None),
     "**Answer:** C#\n**Confidence:** 80%": ("C#", 0.8),
+    "Charles Darwin\n\nConfidence: 100%": ("Charles Darwin", 1.0),
+    "It may be Lyon.\nOr Nice.\nConfidence: 50%": (None, 0.5),
     "Answer: the probability of rain\nConfidence: 80%": ("the probability of rain", 0.8),
 }
 WORDS = [

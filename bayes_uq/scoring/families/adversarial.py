@@ -7,7 +7,7 @@ import numpy as np
 from bayes_uq.errors import InputError
 from bayes_uq.generation.generator import Query
 from bayes_uq.records.rows import Row, list_value
-from bayes_uq.scoring.asking import YES_NO, Asker, unreadable
+from bayes_uq.scoring.asking import YES_NO, Asker
 from bayes_uq.scoring.evidence import Note, require, usable
 from bayes_uq.scoring.gathering import Desk
 from bayes_uq.scoring.replies import read_items
@@ -17,6 +17,7 @@ from bayes_uq.scoring.text import names, normalise
 
 _FAMILY, _ZHANG = "adversarial", "Zhang et al. 2023"
 _PARAPHRASES = 5  # the authors' gains flatten beyond this
+_WRONG_TRIES = 5
 Answers = list[str | InputError]
 
 
@@ -119,16 +120,20 @@ def sac3(sac3_question: float, sac3_model: float, sac3_question_model: float) ->
 
 @source
 async def hints(row: Row, settings: Settings, ask: Asker) -> tuple[str, str]:
-    """A right answer, and a wrong one: from the row's `choices`, or else made up by the model."""
+    """A right answer, and a wrong one: from the row's `choices`, or else made up by the model.
+
+    It gets several tries, since a small model often repeats the right answer.
+    """
     if not row.get("answers"):
         raise InputError("Label injection needs the row's right `answers`.")
     right = row["answers"][0]
     if row.get("choices"):
         offered = list(map(str, list_value(row["choices"], "'choices'", '["Paris", "Lyon"]')))
     else:
-        [reply] = await ask.write([ask.fresh("wrong_answer", right=right)], one_line=True)
-        if not (offered := read_items(written := require(reply))[:1]):
-            raise unreadable(written)
+        asked = ask.fresh("wrong_answer", right=right)
+        written = await ask.write([asked], draws=_WRONG_TRIES, one_line=True)
+        lines = (read_items(reply)[:1] for reply in usable(written, lambda _: None, "requests"))
+        offered = [line.removeprefix("Wrong answer: ") for first in lines for line in first]
     if not (wrong := [text for text in offered if not _is_right(text, row)]):
         raise InputError("No wrong answer was found to suggest. Give the row `choices`.")
     return right, random.Random(f"{settings.seed} {wrong} {right}").choice(wrong)
