@@ -1,6 +1,7 @@
 """Calibration on OpenBookQA: posteriors beside plain LoRA and temperature scaling.
 
-Every method has the settings of `bayes-uq fit`. See docs/fine_tuning.md.
+Apart from the number of steps, every method has the settings of `bayes-uq fit`. Laplace is fitted
+around the plain adapter of the same seed. See docs/fine_tuning.md.
 """
 
 import time
@@ -17,26 +18,30 @@ from bayes_uq.api.recipes import Training
 from bayes_uq.api.tasks import Task
 from bayes_uq.api.text_training import Packed, pack, train
 from bayes_uq.evaluation.metrics import ece
-from bayes_uq.posteriors.batches import Arrays
+from bayes_uq.posteriors.batches import Arrays, select_rows
 from bayes_uq.posteriors.posterior import Posterior
 from bayes_uq.records.examples import read_examples
 from experiments.runner import Experiment, arguments, read_jsonl
 
-METHODS = ("lora", "variational", "laplace", "swag")
+METHODS = ("lora", "variational", "mc_dropout", "laplace")
 SEEDS = 3
-ROWS_AT_ONCE = 5
+ROWS_AT_ONCE = 4
 
 
-def predict(posterior: Posterior, data: Packed, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def predict(
+    posterior: Posterior, data: Packed, seed: int, members: int
+) -> tuple[np.ndarray, np.ndarray]:
     """The log of the members' mean probabilities, and the labels.
 
     These are what `score` gives, but packed rows need not pass the frozen layers again.
     """
-    batches, key = Arrays((data.inputs, data.targets), ROWS_AT_ONCE, None), jax.random.key(seed)
-    logits = np.concatenate([bq.predict(posterior, inputs, key=key) for inputs, _ in batches], 1)
+    rows, key = len(data.targets), jax.random.key(seed)
+    whole = np.arange(rows + -rows % ROWS_AT_ONCE) % rows  # a short batch would compile again
+    batches = Arrays(select_rows(data.inputs, whole), ROWS_AT_ONCE, None)
+    logits = [bq.predict(posterior, batch, key=key, members=members) for batch in batches]
     real = data.targets >= 0
-    members = log_softmax(logits[:, real].astype(float), -1)
-    return logsumexp(members, 0, 1 / len(members)), data.targets[real]
+    log_p = log_softmax(np.concatenate(logits, 1, dtype=float)[:, :rows][:, real], -1)
+    return logsumexp(log_p, 0, 1 / members), data.targets[real]
 
 
 def figures(log_p: np.ndarray, labels: np.ndarray) -> dict[str, float]:
@@ -56,6 +61,18 @@ def temperature(log_p: np.ndarray, labels: np.ndarray) -> float:
     return found.x
 
 
+def laplace_around(adapter: Posterior, data: Packed, seed: int) -> Posterior:
+    method: Any = Training(method="laplace").build(depth=1, steps=1, kind="choices")
+    return bq.fit(
+        bq.around(adapter, method),
+        (data.inputs, data.targets),
+        likelihood=data.task.likelihood,
+        key=jax.random.key(seed),
+        steps=0,
+        batch_size=ROWS_AT_ONCE,
+    )
+
+
 def report(experiment: Experiment) -> None:
     rows = []
     named = [(f"`{method}`", method, "plain") for method in METHODS]
@@ -71,7 +88,9 @@ def report(experiment: Experiment) -> None:
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--rows", type=int, default=1000, help="of the training set")
+    parser.add_argument("--rows", type=int, default=500, help="of the training set")
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--members", type=int, default=4)
     parser.add_argument("--dev", action="store_true", help="measure on the validation rows")
     options = parser.parse_args()
     if options.data is None:
@@ -82,20 +101,26 @@ def main() -> None:
     def packed(split: str) -> Packed:
         rows = read_jsonl(options.data / "openbookqa" / f"{split}.jsonl")
         if split == "train":
-            rows = [rows[n] for n in np.random.default_rng(0).permutation(len(rows))[: options.rows]]
+            order = np.random.default_rng(0).permutation(len(rows))
+            rows = [rows[number] for number in order[: options.rows]]
         data = pack(lm, Task("choices", ""), read_examples(rows), default.batch_size)
         return data.after(lm, len(lm.layers) - default.layers)
 
+    @cache
+    def fitted(method: str, seed: int) -> Posterior:
+        if method == "laplace":
+            return laplace_around(fitted("lora", seed), packed("train"), seed)
+        return train(lm, Training(method=method, steps=options.steps, seed=seed), packed("train"))
+
     def measure(method: str, seed: int) -> dict[str, Any]:
-        data, held_out = packed("train"), packed("dev" if options.dev else "test")
-        began = time.process_time()
-        posterior = train(lm, Training(method=method, seed=seed), data)
-        log_p, labels = predict(posterior, held_out, seed)
+        held_out, began = packed("dev" if options.dev else "test"), time.process_time()
+        posterior, members = fitted(method, seed), 1 if method == "lora" else options.members
+        log_p, labels = predict(posterior, held_out, seed, members)
         cell: dict[str, Any] = {"plain": figures(log_p, labels)}
         if method == "lora" and not options.dev:
-            cell["temperature"] = temperature(*predict(posterior, packed("dev"), seed))
+            cell["temperature"] = temperature(*predict(posterior, packed("dev"), seed, members))
             cell["scaled"] = figures(log_softmax(log_p / cell["temperature"], 1), labels)
-        return cell | {"cpu_seconds": time.process_time() - began}
+        return cell | {"cpu_seconds": round(time.process_time() - began, 1)}
 
     for number in range(SEEDS):
         for method in METHODS:

@@ -20,6 +20,7 @@ import optax
 from flax import nnx
 
 import bayes_uq as bq
+from bayes_uq.api.loading import keep_compiled_programs
 from bayes_uq.models.checkpoint import open_checkpoint
 from bayes_uq.models.encoder_families import load_encoder
 from experiments.runner import Experiment, arguments
@@ -29,7 +30,7 @@ PEER = Path(__file__).parent / "peers" / "torch_posteriors.py"
 MODEL, CLASSES, BATCH, LENGTH = "sentence-transformers/all-MiniLM-L6-v2", 4, 16, 32
 RANK, MEMBERS, FEATURES, LAPLACE_BATCHES, SIZE = 8, 8, 1024, 8, 10_000
 INDUCING, GP_BATCH, GP_MEMBERS = 100, 256, 100
-BURST = 0.5  # seconds for which a call is repeated
+BURST = 0.7  # seconds for which a call is repeated
 LINEAR = ("*_proj", "pooler", "head")
 KEY = jax.random.key(0)
 IDS = np.random.default_rng(0).integers(1000, 20_000, (BATCH, LENGTH), np.int32)
@@ -87,10 +88,10 @@ def classifier() -> nnx.Module:
 
 
 def seconds(call: Callable[[], Any]) -> float:
-    """The median of at least three calls, after one to warm up."""
+    """The median of the calls that fill a burst, after one to warm up."""
     jax.block_until_ready(call())
     times: list[float] = []
-    while len(times) < 3 or sum(times) < BURST:
+    while not times or sum(times) < BURST:
         began = time.perf_counter()
         jax.block_until_ready(call())
         times.append(time.perf_counter() - began)
@@ -98,10 +99,10 @@ def seconds(call: Callable[[], Any]) -> float:
 
 
 def step_seconds(fit: Callable[..., Any], steps: int) -> float:
-    """Within `fit`: the median of the last five of eight stretches of this many steps."""
+    """Within `fit`: the median of the last three of five stretches of this many steps."""
     times: list[float] = []
-    fit(steps=8 * steps, report_every=steps, report=lambda _: times.append(time.perf_counter()))
-    return float(np.median(np.diff(times)[-5:])) / steps
+    fit(steps=5 * steps, report_every=steps, report=lambda _: times.append(time.perf_counter()))
+    return float(np.median(np.diff(times)[-3:])) / steps
 
 
 def ours(name: str, job: str, table: np.ndarray) -> Callable[[], float]:
@@ -218,6 +219,7 @@ def main() -> None:
     if options.data is None:
         parser.error("--data is required")
     experiment = Experiment("training_speed", options)
+    keep_compiled_programs()
     rows = read_table(options.data / "uci_kin8nm").rows
     table = np.float32((rows - rows.mean(0)) / rows.std(0))
     settings = {name.lower(): v for name, v in globals().items() if type(v) in (int, float, str)}

@@ -14,7 +14,7 @@ from bayes_uq.errors import InputError
 from bayes_uq.generation.local import run_each
 from bayes_uq.generation.options import Sampling
 from bayes_uq.generation.prompts import make_prompt
-from bayes_uq.generation.requests import Request, member_likelihoods
+from bayes_uq.generation.requests import Request
 from bayes_uq.measures.decomposition import Decomposition, decompose
 from bayes_uq.models.tokenizer import Encoding
 from bayes_uq.posteriors.posterior import Posterior, predict
@@ -58,7 +58,6 @@ def score_classes(posterior: Posterior, rows: Iterable[Row], settings: Settings)
 
 
 def _choices(posterior: Posterior, rows: Iterable[Row], settings: Settings) -> Iterator[Outcome]:
-    """A choice's logit is the log-probability that the reply begins with it."""
     engine = engines_for(posterior).members(settings.seed, settings.members)
 
     def ask(row: Row) -> Request | InputError:
@@ -69,7 +68,10 @@ def _choices(posterior: Posterior, rows: Iterable[Row], settings: Settings) -> I
             return error
 
     for reply in run_each(engine, map(ask, rows), Sampling()):
-        yield str(reply) if isinstance(reply, InputError) else member_likelihoods(reply)
+        if isinstance(reply, InputError):
+            yield str(reply)
+        else:
+            yield np.stack([np.mean(choice.log_probs, -1) for choice in reply], -1)
 
 
 def _labels(posterior: Posterior, rows: Iterator[Row], settings: Settings) -> Iterator[Outcome]:

@@ -49,8 +49,8 @@ class Trees:
         reads: For each, the entry of `at` that predicts it.
         owners: For each, `example * choices + choice` within its row; -1 for padding.
         hidden: The input of layer number `frozen`, if the layers below it have been run.
-        choices: `(examples, choices)` for logits that are each choice's log-probability. `None`
-            gives the logits over the vocabulary at each of `at`.
+        choices: `(examples, choices)` for logits that are the mean log-probability of each
+            choice's tokens. `None` gives the logits over the vocabulary at each of `at`.
     """
 
     ids: Int[Array, "rows width"]
@@ -72,8 +72,8 @@ class Trees:
         chosen = logits[rows, self.reads, jnp.maximum(self.tokens, 0)]
         log_probs = (chosen - jax.nn.logsumexp(logits, -1)[rows, self.reads])[..., None]
         owned = self.owners[..., None] == jnp.arange(math.prod(self.choices))[None, None]
-        sums = jnp.where(owned.any(1), (log_probs * owned).sum(1), _NO_CHOICE)
-        return sums.reshape(-1, *self.choices)
+        means = (log_probs * owned).sum(1) / jnp.maximum(owned.sum(1), 1)
+        return jnp.where(owned.any(1), means, _NO_CHOICE).reshape(-1, *self.choices)
 
     def run(
         self, decoder: Decoder, layers: int, at: Int[Array, "rows outputs"] | None = None

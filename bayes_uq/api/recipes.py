@@ -28,7 +28,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "sngp": {},
 }
 FOR_CLASSIFIERS = ("deep_gp", "sngp")
-LEARNING_RATES = {"answers": 5e-3, "choices": 5e-4, "labels": 1e-3}
+LEARNING_RATES = {"answers": 5e-3, "choices": 3e-3, "labels": 1e-3}
 EPOCHS, LEAST_STEPS = 3, 200
 _MEMBERS = {"deep_ensemble": "members", "batch_ensemble": "members", "mcmc": "chains"}
 
@@ -101,7 +101,7 @@ class Training:
         if self.members is not None:
             arguments[_MEMBERS[self.method]] = self.members
         if self.method == "mcmc":
-            arguments["draws"] = min(8, max(steps // 3, 1))
+            arguments["draws"] = min(8, max(steps // 8, 1))
         if self.layers:
             where = [f"layers.{layer}" for layer in range(depth)[-self.layers :]]
             arguments |= {"rank": self.rank, "where": where + ["pooler"] * classifier}

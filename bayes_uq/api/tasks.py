@@ -62,10 +62,8 @@ def encode_text(classifier: Encoder, row: Row) -> Encoding:
 
 
 def encode_choices(prompt: Prompt, choices: list[str]) -> list[Continuation]:
-    """Replies that exclude one another: only a choice with which another begins gets an end."""
-    begun = [prompt.given(text, ended=False) for text in choices]
-    ids = [reply.given or () for reply in begun]
-    return [
-        prompt.given(text) if sum(other[: len(own)] == own for other in ids) > 1 else reply
-        for text, reply, own in zip(choices, begun, ids, strict=True)
-    ]
+    """Each choice as the beginning of a reply. Its logit is its tokens' mean log-probability.
+
+    The sum would favour short choices so strongly that fine-tuning is spent on undoing that.
+    """
+    return [prompt.given(text, ended=False) for text in choices]

@@ -43,6 +43,7 @@ class MCMC(Subspace):
     temperature: float
     cycles: int | None
     warmup: int
+    descent: float = 0.25
     prior_std: float | None = 1.0
 
     def attach(self, model: nnx.Module, key: PRNGKeyArray) -> tuple[nnx.Module, PyTree]:
@@ -92,7 +93,7 @@ class MCMC(Subspace):
         return 0 if self.sampler == "nuts" else super().steps(asked)
 
     def optimizer(self, posterior: Posterior, steps: int) -> optax.GradientTransformation:
-        return super().optimizer(posterior, steps // 4)
+        return super().optimizer(posterior, int(self.descent * steps))
 
     def start(
         self, problem: Problem, key: PRNGKeyArray, replica: Int[Array, ""]
@@ -105,7 +106,7 @@ class MCMC(Subspace):
 
     def _cycle(self, steps: int) -> tuple[int, int]:
         """The step at which the sampler takes over from the optimiser, and a cycle's length."""
-        length = (steps - steps // 4) // (self.cycles or 1)
+        length = (steps - int(self.descent * steps)) // (self.cycles or 1)
         return steps - length * (self.cycles or 1), length
 
     def _recorded_steps(self, steps: int) -> Int[np.ndarray, "draws"]:
@@ -182,15 +183,15 @@ def mcmc(
     temperature: float = 1.0,
     cycles: int | None = None,
     warmup: int = 500,
+    descent: float = 0.25,
     **placement: Unpack[Placement],
 ) -> MCMC:
     """Members are draws from Markov chains. `posterior.diagnostics()` says if they mixed.
 
     With `g` the gradient of `mean NLL - log prior / N`, a step is
     `v ← β v - η g + sqrt(2 η (1 - β) T / N) ε; w ← w + v`, where `β` is 0.9 for SGHMC and 0 for
-    SGLD. The optimiser drives only the first quarter of the steps, to reach a mode; the second is
-    burn-in. NUTS uses all the data at once and no steps or optimiser; by default it samples the
-    head, on features computed once.
+    SGLD. NUTS uses all the data at once and no steps or optimiser; by default it samples the head,
+    on features computed once.
 
     Args:
         chains: By default 4, or 2 on adapters.
@@ -200,6 +201,8 @@ def mcmc(
         cycles: Lower `η` along a cosine this many times, with noise and draws only in the last
             fifth of each cycle.
         warmup: NUTS's steps of adaptation.
+        descent: The share of the steps that the optimiser drives first, to reach a mode. Without
+            cycles, a third of the rest is burn-in.
         placement: Which weights, and the prior, by default of deviation 1; see `Subspace`.
     """
     if sampler not in (*MOMENTUM, "nuts"):
@@ -207,6 +210,8 @@ def mcmc(
     require_positive(chains=chains, draws=draws, step_size=step_size, cycles=cycles, warmup=warmup)
     if not temperature >= 0 or (sampler == "nuts" and (temperature != 1 or cycles or step_size)):
         raise InputError("The temperature is at least 0; NUTS takes none, nor cycles or step_size.")
+    if not 0 <= descent < 1:
+        raise InputError(f"descent is a share of the steps, from 0 to below 1, not {descent}.")
     adapters = placement.get("rank") is not None or placement.get("on") in ("lora", "rank_one")
     if sampler == "nuts" and not adapters:
         placement.setdefault("on", "head")
@@ -218,6 +223,7 @@ def mcmc(
         temperature=temperature,
         cycles=cycles,
         warmup=warmup,
+        descent=descent,
         **placement,
     )
 

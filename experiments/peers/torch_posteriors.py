@@ -172,10 +172,11 @@ def laplace_torch(model, subset, **options):
     data = IDS.repeat(S.laplace_batches, 1), LABELS.repeat(S.laplace_batches)
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*data), S.batch)
     laplace = Laplace(model.eval(), "classification", subset, "kron", **options)
-    laplace.fit(loader)
 
     @torch.enable_grad()
     def predict():
+        if not laplace.n_data:
+            laplace.fit(loader)
         return laplace.predictive_samples(IDS, pred_type="glm", n_samples=S.members)
 
     return lambda: laplace.fit(loader), predict
@@ -256,10 +257,10 @@ BUILDERS = {
 
 
 def seconds(call):
-    """The median of at least three calls, after one to warm up."""
+    """The median of the calls that fill a burst, after one to warm up."""
     call()
     times = []
-    while len(times) < 3 or sum(times) < S.burst:
+    while not times or sum(times) < S.burst:
         began = time.perf_counter()
         call()
         times.append(time.perf_counter() - began)

@@ -48,13 +48,13 @@ def test_the_loss_is_the_engines_for_the_first_answer_and_its_end(lm):
     )
 
 
-def test_choices_are_fitted_and_scored_by_their_probability_as_answers(lm):
+def test_choices_are_fitted_and_scored_by_their_tokens_mean_log_probability(lm):
     posterior, figures = first_figures(lm, QUIZ)
     records = bq.score(posterior, [*QUIZ, {"question": "", "choices": ["a", "b"]}])
     nll = 0
     for row, record, right in zip(QUIZ, records, [2, 0], strict=False):
         [(_, choices)] = bq.generate(lm, row | {"samples": row["choices"]}, system="")
-        expected = special.softmax([choice.log_probs.sum() for choice in choices])
+        expected = special.softmax([c.log_probs[0, :-1].mean() for c in choices])  # without the end
         assert_allclose(record["probabilities"], expected, atol=1e-5)
         assert_allclose(record["scores"]["total"], stats.entropy(expected), atol=1e-4)
         assert record["answer"] == row["choices"][expected.argmax()]
