@@ -5,6 +5,9 @@ from bayes_uq.api.loading import load
 
 # The models are tiny, so nearly all of the time goes into compiling.
 jax.config.update("jax_disable_most_optimizations", True)
+# The references are float32, which an accelerator would round in the tests' own models.
+if jax.default_backend() != "cpu":
+    jax.config.update("jax_default_matmul_precision", "highest")
 
 
 @pytest.fixture(scope="session")

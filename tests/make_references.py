@@ -100,6 +100,17 @@ HEADERS = """\
 
 {% endif %}"""
 
+TURNS = """\
+{{ bos_token }}{% for m in messages %}
+<start_of_turn>{{ 'model' if m.role == 'assistant' else m.role }}
+{{ m.content | trim }}<end_of_turn>
+{% endfor %}{% if add_generation_prompt %}<start_of_turn>model
+{% endif %}"""
+WORDS = (  # how Llama 3 and Qwen split text, which differ in the digits that stay together
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}DIGITS"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
 
 def write_json(path, value):
     path.write_text(json.dumps(value) + "\n")
@@ -126,14 +137,19 @@ def start_with(tokenizer, bos):
     )
 
 
-def llama2_tokenizer(folder):
-    """Laid out as Llama 2's own file is: spaces are handled by the normaliser."""
-    specials = ["<unk>", "<s>", "</s>"]
+def byte_fallback(specials):
     merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("i", "s"), ("▁", "is"), ("▁", "a"), ("▁", "▁")]
     pieces = [*specials, *(f"<0x{byte:02X}>" for byte in range(256))]
     pieces += [*"▁abcdefghijklmnopqrstuvwxyz.,?[]/<>", *("".join(pair) for pair in merges)]
     vocab = {piece: index for index, piece in enumerate(pieces)}
     tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.add_special_tokens(specials)
+    return tokenizer
+
+
+def llama2_tokenizer(folder):
+    """Laid out as Llama 2's own file is: spaces are handled by the normaliser."""
+    tokenizer = byte_fallback(["<unk>", "<s>", "</s>"])
     tokenizer.normalizer = normalizers.Sequence(
         [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
     )
@@ -145,7 +161,6 @@ def llama2_tokenizer(folder):
             decoders.Strip(" ", 1),
         ]
     )
-    tokenizer.add_special_tokens(specials)
     start_with(tokenizer, "<s>")
     return tokenizer, {
         "tokenizer_class": "LlamaTokenizer",
@@ -158,11 +173,7 @@ def llama2_tokenizer(folder):
 
 def llama3_tokenizer(folder):
     specials = ["<|begin_of_text|>", "<|start_header_id|>", "<|eot_id|>", "<|end_header_id|>"]
-    pattern = (
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-    tokenizer = byte_level(specials, pattern=pattern)
+    tokenizer = byte_level(specials, pattern=WORDS.replace("DIGITS", "{1,3}"))
     start_with(tokenizer, specials[0])
     (folder / "chat_template.jinja").write_text(HEADERS)
     return tokenizer, {
@@ -179,6 +190,30 @@ def smollm2_tokenizer(folder):
         "eos_token": "<|im_end|>",
         "chat_template": CHATML,
     }
+
+
+def qwen_tokenizer(folder):
+    specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    tokenizer = byte_level(specials, pattern=WORDS.replace("DIGITS", ""))
+    tokenizer.normalizer = normalizers.NFC()
+    return tokenizer, {
+        "tokenizer_class": "Qwen2Tokenizer",
+        "bos_token": None,
+        "eos_token": "<|im_end|>",
+        "chat_template": CHATML,
+    }
+
+
+def gemma_tokenizer(folder):
+    roles = {f"{role}_token": f"<{role}>" for role in ("pad", "eos", "bos", "unk", "mask")}
+    tokenizer = byte_fallback([*roles.values(), "<start_of_turn>", "<end_of_turn>"])
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = splitters.Split(" ", "merged_with_previous")
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    start_with(tokenizer, "<bos>")
+    return tokenizer, {"tokenizer_class": "GemmaTokenizer", "chat_template": TURNS, **roles}
 
 
 def gpt2_tokenizer(folder):
@@ -233,7 +268,41 @@ LLAMA3_ROPE = {  # of its four frequencies one is kept, one blended and two are 
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+GROUPED = LLAMA | {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 312}
+WINDOWED = GROUPED | {"head_dim": 8, "sliding_window": 4}  # shorter than the inputs
+GEMMA = WINDOWED | {"query_pre_attn_scalar": 5}
+GEMMA3 = GEMMA | {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 10.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 100.0, "factor": 8.0},
+    },
+}
+VISION = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1}
+VISION |= {"num_attention_heads": 1, "image_size": 4, "patch_size": 2}
 DECODERS = {
+    "mistral": (hf.MistralConfig(**WINDOWED), llama2_tokenizer, torch.bfloat16),
+    "qwen2": (
+        hf.Qwen2Config(**GROUPED, use_sliding_window=True, sliding_window=4, max_window_layers=1),
+        qwen_tokenizer,
+        torch.bfloat16,
+    ),
+    "qwen3": (
+        hf.Qwen3Config(**GROUPED, head_dim=8, tie_word_embeddings=True),
+        qwen_tokenizer,
+        torch.bfloat16,
+    ),
+    "gemma2": (
+        hf.Gemma2Config(**GEMMA, attn_logit_softcapping=2.0, final_logit_softcapping=3.0),
+        gemma_tokenizer,
+        torch.bfloat16,
+    ),
+    "gemma3": (hf.Gemma3TextConfig(**GEMMA3), gemma_tokenizer, torch.bfloat16),
+    "gemma3-vision": (  # as from 4B up
+        hf.Gemma3Config(text_config=GEMMA3, vision_config=VISION, mm_tokens_per_image=4),
+        None,
+        torch.bfloat16,
+    ),
     "llama2": (hf.LlamaConfig(**LLAMA | {"vocab_size": 304}), llama2_tokenizer, torch.float16),
     "llama3": (
         hf.LlamaConfig(
@@ -373,7 +442,8 @@ def write_tokens(folder, tokenizer):
 
 
 def write_outputs(folder, source, auto, inputs, *, stride=1):
-    model = auto.from_pretrained(source, dtype=torch.float32).eval()
+    # The default attention leaves out Gemma 2's cap on the scores.
+    model = auto.from_pretrained(source, dtype=torch.float32, attn_implementation="eager").eval()
     output = model(**inputs)
     if auto is hf.AutoModel:
         mask = inputs["attention_mask"][..., None]
@@ -394,8 +464,16 @@ def write_decoder(name):
         saved["rope_scaling"] = saved.pop("rope_parameters")
         saved["rope_theta"] = saved["rope_scaling"].pop("rope_theta")
         (folder / "config.json").write_text(json.dumps(saved, indent=2) + "\n")
-    write_tokenizer(folder, make_tokenizer)
-    ids = torch.randint(config.vocab_size, (2, 10))
+    if name == "gemma3":  # Google's files have the older spelling too
+        saved = json.loads((folder / "config.json").read_text())
+        saved = {key: value for key, value in saved.items() if "layer_types" not in key}
+        del saved["rope_parameters"], saved["_sliding_window_pattern"]
+        saved |= {"rope_theta": 100.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+        saved |= {"rope_local_base_freq": 10.0, "sliding_window_pattern": 2}
+        (folder / "config.json").write_text(json.dumps(saved, indent=2) + "\n")
+    if make_tokenizer:
+        write_tokenizer(folder, make_tokenizer)
+    ids = torch.randint(config.get_text_config().vocab_size, (2, 10))
     write_outputs(folder, folder, hf.AutoModelForCausalLM, {"input_ids": ids})
 
 

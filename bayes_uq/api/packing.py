@@ -20,6 +20,7 @@ from jaxtyping import Array, Float, Int
 from rich.console import Console
 from rich.progress import track
 
+from bayes_uq.models.attention import causal_attention
 from bayes_uq.models.decoder import Decoder, Rotation
 from bayes_uq.models.encoder import Encoder, Rows
 from bayes_uq.models.tokenizer import Encoding
@@ -82,7 +83,7 @@ class Trees:
         x, rotation = _embed(decoder.embed, self.ids, self.positions)
         x = x if self.hidden is None else self.hidden
         for number in range(self.frozen, layers):
-            x = _attend(decoder.layers[number], x, rotation, self.ends)
+            x = _attend(decoder.layers[number], x, rotation, self.positions, self.ends)
             x = _feed(decoder.layers[number], _take(x, at) if number == layers - 1 else x)
         return _take(x, at) if self.frozen == layers else x
 
@@ -111,17 +112,13 @@ def _take(x: Array, at: Int[Array, "rows outputs"] | None) -> Array:
 # A block in halves, since the last one's MLP is needed only at the targets. Each is jitted so that
 # alike layers are traced once.
 @jax.jit
-def _attend(block: Any, x: Array, rotation: Rotation, ends: Int[Array, "rows width"]) -> Array:
-    place = jnp.arange(ends.shape[1])
-    query, key = place[None, None, :, None], place[None, None, None, :]
-    visible = (key <= query) & (query < ends[:, None, None, :])
-    attend = partial(jax.nn.dot_product_attention, mask=visible)
-    return x + block.self_attn(block.input_layernorm(x), rotation, attend)
+def _attend(block: Any, x: Array, rotation: Rotation, positions: Array, ends: Array) -> Array:
+    return block.mix(x, rotation, partial(causal_attention, positions=positions, ends=ends))
 
 
 @jax.jit
 def _feed(block: Any, x: Array) -> Array:
-    return x + block.mlp(block.post_attention_layernorm(x))
+    return block.feed(x)
 
 
 @jax.tree_util.register_dataclass

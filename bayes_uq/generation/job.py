@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float
 
 from bayes_uq.generation.attention import Span
-from bayes_uq.generation.readout import GREEDY, SAMPLE
+from bayes_uq.generation.readout import GREEDY, SAMPLE, Readout
 from bayes_uq.generation.requests import Completion, Continuation, Request
 from bayes_uq.generation.slots import Slots
 from bayes_uq.models.language_model import LanguageModel
@@ -30,21 +30,40 @@ class Strand:
         self.alternatives: list[dict[int, float]] = []
         self.state: Float[np.ndarray, " width"] | None = None
         self.log_likelihood = np.zeros(members)
-        self.truncated = False
+        self.truncated = self.ended = False
         self.random = (
             None if continuation.seed is None else np.random.default_rng(continuation.seed)
         )
 
+    def record(self, found: Readout, pick: int, state: Float[np.ndarray, " width"] | None) -> None:
+        """Keep the statistics of the next token, from a readout that is on the host."""
+        self.log_probs.append(found.log_probs[pick])  # type: ignore[arg-type]
+        self.entropies.append(found.entropy[pick])  # type: ignore[arg-type]
+        if found.uncertainty is not None:
+            self.uncertainty.append(found.uncertainty[pick])  # type: ignore[arg-type]
+            self.log_likelihood += found.log_probs[pick]
+        if found.top is not None and (count := self.continuation.alternatives):
+            values, ids = (part[pick, :count].tolist() for part in found.top)
+            self.alternatives.append(dict(zip(ids, values, strict=True)))
+        if state is not None and self.continuation.state:
+            self.state = state.astype(np.float32)
+
 
 @dataclass(slots=True)
 class Node:
-    """A token to feed to the model, and the strands that need what the model says after it."""
+    """A token to feed to the model, and the strands that need what the model says after it.
+
+    Attributes:
+        token: While the host does not know it, `~row`: the device chose it after that row.
+        ahead: The node that was queued for the next token, before that was known.
+    """
 
     token: int
     parent: "Node | None"
     strands: list[Strand] = field(default_factory=list)
     children: dict[int, "Node"] = field(default_factory=dict)
     lineage: tuple[int, ...] = ()  # where it and its ancestors stand in `Job.slots`, once fed
+    ahead: "Node | None" = None
 
 
 class Want(NamedTuple):
@@ -55,14 +74,19 @@ class Want(NamedTuple):
     node: Node
     strand: Strand
 
-    def pick(self) -> tuple[int, int, Sequence[float]]:
+    def pick(self) -> tuple[int, int, float, float]:
         """The member, token and uniforms of `Picks`. It uses up the strand's random numbers."""
         continuation, random = self.strand.continuation, self.strand.random
         if continuation.given is not None:
-            return continuation.member, continuation.given[len(self.node.lineage) - 1], (0, 0)
+            return continuation.member, continuation.given[len(self.node.lineage) - 1], 0, 0
         if random is None:
-            return continuation.member, GREEDY, (0, 0)
-        return continuation.member, SAMPLE, random.random(2).tolist()
+            return continuation.member, GREEDY, 0, 0
+        return continuation.member, SAMPLE, random.random(), random.random()
+
+
+def most_nodes(request: Request) -> int:
+    """The most nodes that a request's tree can come to have."""
+    return sum(len(each.given or ()) or request.max_new_tokens for each in request.continuations)
 
 
 class Job:
@@ -77,16 +101,17 @@ class Job:
     def __init__(self, request: Request, model: LanguageModel, members: int) -> None:
         self.request, self._model, self._members = request, model, members
         self.stem = request.prompt[:-1] if request.continuations else ()
-        self.worst_case = sum(
-            len(c.given or ()) or request.max_new_tokens for c in request.continuations
-        )
+        self.worst_case = most_nodes(request)
+        self.strands: list[Strand] = []
         self.restart()
 
     def restart(self) -> None:
         """Forget all progress. The seeds bring the same tokens back."""
+        for strand in self.strands:
+            strand.ended = True  # so that what the device still owes it is dropped
         self.strands = [Strand(each, self._members) for each in self.request.continuations]
         self.slots: list[int] = []
-        self.fed = 0
+        self.fed, self._unended = 0, len(self.strands)
         self.waiting: deque[Node] = deque()
         if self.strands:
             root = Node(self.request.prompt[-1], None, list(self.strands))
@@ -102,9 +127,19 @@ class Job:
         return len(self.slots) - len(self.stem)
 
     @property
+    def unfed(self) -> int:
+        """How much of the prompt is still to prefill."""
+        return len(self.stem) - self.fed
+
+    @property
     def pending(self) -> int:
-        """How many tokens could be fed now. Between steps, 0 means finished."""
+        """How many tokens could be fed now."""
         return len(self.stem) - self.fed + len(self.waiting)
+
+    @property
+    def finished(self) -> bool:
+        """Whether every continuation has ended."""
+        return not self._unended
 
     def feed(
         self, room: int, pool: Slots, tokens: list[tuple[int, int, int]], wants: list[Want]
@@ -127,14 +162,32 @@ class Job:
             tokens.append((node.token, stem + len(node.lineage) - 1, self.slots[-1]))
         return Span(np.array(self.slots, np.int32), visible)
 
+    def run_ahead(self, want: Want) -> bool:
+        """Queue the token that the device is choosing, if it could be shared with no other strand."""
+        row, _, node, strand = want
+        if strand.ended or strand.continuation.given is not None or len(node.strands) > 1:
+            return False
+        if len(node.lineage) < self.request.max_new_tokens:
+            node.ahead = Node(~row, node, [strand])
+            self.waiting.append(node.ahead)
+        return node.ahead is not None
+
     def advance(self, node: Node, strand: Strand, token: int) -> None:
         """Append the token that a strand got after `node`, and queue it unless that ends it."""
         strand.ids.append(token)
-        if strand.continuation.given is not None or self._ends(strand.ids):
-            return
-        strand.truncated = len(strand.ids) >= self.request.max_new_tokens
-        if not strand.truncated:
+        if (given := strand.continuation.given) is not None:
+            strand.ended = len(strand.ids) == len(given)
+        elif self._ends(strand.ids):
+            strand.ended = True
+        elif len(strand.ids) >= self.request.max_new_tokens:
+            strand.ended = strand.truncated = True
+        elif node.ahead is None:
             self._extend(node, token, strand)
+        else:
+            node.ahead.token = token
+        self._unended -= strand.ended
+        if strand.ended and node.ahead is not None:
+            self.waiting = deque(each for each in self.waiting if strand not in each.strands)
 
     def completions(self) -> Iterator[Completion]:
         """The finished continuations, in the request's order."""

@@ -50,7 +50,9 @@ def run_each(
     engine: Engine, requests: Iterable[Request | InputError], sampling: Sampling
 ) -> Iterator[Reply]:
     """`engine.run`, with each error passed on in its place."""
-    ahead, behind = tee(requests)
+    ahead, behind = tee(
+        r if isinstance(r, InputError) else engine.refusal(r) or r for r in requests
+    )
     possible = (Request() if isinstance(asked, InputError) else asked for asked in ahead)
     for asked, completions in zip(behind, engine.run(possible, sampling), strict=True):
         yield asked if isinstance(asked, InputError) else completions

@@ -48,7 +48,9 @@ class LoRA(nnx.Module):
         return self.add(y, self.down(x, self.a[...]))
 
     @staticmethod
-    def down(x: Float[Array, "*shape"], a: Float[Array, "*inputs rank"]) -> Float[Array, "... rank"]:
+    def down(
+        x: Float[Array, "*shape"], a: Float[Array, "*inputs rank"]
+    ) -> Float[Array, "... rank"]:
         """`x A`."""
         a, batch = a.reshape(-1, a.shape[-1]), x.shape[: x.ndim + 1 - a.ndim]
         return product(x.reshape(*batch, len(a)), a)

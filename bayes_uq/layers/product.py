@@ -30,6 +30,11 @@ def product(
     return _product_p.bind(jnp.asarray(x), jnp.asarray(kernel), axis=axis)
 
 
+def precision_of(array: Array) -> str | None:
+    """The precision that keeps all its bits. A GPU or TPU would round float32 to 11 or 8."""
+    return "highest" if array.dtype == jnp.float32 and jax.default_backend() != "cpu" else None
+
+
 def use_product(model: nnx.Module) -> None:
     """Make the model's stock linear layers that compute in bfloat16 use `product`."""
     for _, layer in nnx.iter_modules(model):
@@ -45,7 +50,7 @@ def _dot_general(x: Array, kernel: Array, axes: Any, **options: Any) -> Array:
 def _multiply(x: Array, kernel: Array, *, axis: int) -> Array:
     axes = ((x.ndim - 1,), (axis,)), ((), ())
     dtype = jnp.promote_types(kernel.dtype, jnp.float32)
-    return jax.lax.dot_general(x.astype(kernel.dtype), kernel, axes, preferred_element_type=dtype)
+    return jax.lax.dot_general(x.astype(kernel.dtype), kernel, axes, precision_of(kernel), dtype)
 
 
 def _shape(x: Any, kernel: Any, *, axis: int) -> Any:

@@ -19,6 +19,8 @@ def render_chat(
 ) -> str:
     """The text of a conversation, up to where the assistant's next turn starts.
 
+    If the template refuses a system message, as Gemma 2's does, it opens the user's first one.
+
     Example:
         >>> template = "{{ bos_token }}{{ messages[0].content }}"
         >>> render_chat(template, [{"role": "user", "content": "Hi"}], {"bos_token": "<s>"})
@@ -30,9 +32,14 @@ def render_chat(
             add_generation_prompt=True,
             tools=None,
             documents=None,
+            enable_thinking=False,  # or Qwen3 would spend the answer's tokens on reasoning
             **special_tokens,
         )
     except Exception as error:  # a template is a program, so it can fail in any way
+        if [message.get("role") for message in messages[:2]] == ["system", "user"]:
+            system, user, *rest = messages
+            joined = {**user, "content": f"{system['content']}\n\n{user['content']}"}
+            return render_chat(template, [joined, *rest], special_tokens)
         raise InputError(f"The model's chat template failed on these messages: {error}") from error
 
 

@@ -12,11 +12,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 from safetensors import SafetensorError, safe_open
 
+from bayes_uq.devices.memory import bytes_per_device, gigabytes, memory_in_use, memory_limit
+from bayes_uq.devices.mesh import put
 from bayes_uq.errors import InputError
+from bayes_uq.layers.graph import split
+from bayes_uq.layers.sharding import shard, split_axes
 from bayes_uq.models.hub import INDEX, WEIGHTS, find_folder
 
 M = TypeVar("M", bound=nnx.Module)
@@ -188,7 +193,12 @@ def without_weights(build: Callable[..., M]) -> M:
     return nnx.eval_shape(lambda key: build(rngs=SimpleNamespace(params=lambda: key)), _ANY_KEY)
 
 
-def fill(abstract_module: M, fetch: Callable[[str], np.ndarray], dtype: DTypeLike | None) -> M:
+def fill(
+    abstract_module: M,
+    fetch: Callable[[str], np.ndarray],
+    dtype: DTypeLike | None,
+    mesh_for: Callable[[int], Mesh | None] = lambda size: None,
+) -> M:
     """Give values to a module built by `without_weights`, one variable at a time.
 
     Args:
@@ -196,27 +206,37 @@ def fill(abstract_module: M, fetch: Callable[[str], np.ndarray], dtype: DTypeLik
         fetch: From a variable's dotted path ("layers.0.mlp.up_proj.kernel") to its value. A
             transposed view is best returned as it is: JAX reorders it faster than NumPy does.
         dtype: For all variables; `None` keeps the dtype that each has in `abstract_module`.
+        mesh_for: From the bytes of all weights to the mesh that they are split over. The host
+            holds one tensor at a time, and a device only its share.
 
     Example:
         >>> abstract = without_weights(partial(nnx.Linear, 2, 1, use_bias=False))
         >>> fill(abstract, {"kernel": np.ones((2, 1))}.get, jnp.float32)(jnp.ones(2)).tolist()
         [2.0]
     """
-    graph, state = nnx.split(abstract_module)
+    (graph, shapes), axes = split(abstract_module), split_axes(abstract_module)
+    shapes = {path: each.update(dtype=dtype or each.dtype) for path, each in shapes.items()}  # type: ignore[attr-defined]
+    mesh = mesh_for(bytes_per_device(shapes))
+    needed = bytes_per_device(shard(shapes, abstract_module, mesh))
+    if needed > (free := memory_limit() - memory_in_use()):
+        raise InputError(
+            f"The weights take {gigabytes(needed)} on each device, which has {gigabytes(free)} "
+            "free. Split them over more devices with a mesh such as model=4, or use bfloat16. On a "
+            "GPU, XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 lets JAX use more than three quarters."
+        )
 
-    def load(keys: tuple, abstract: jax.ShapeDtypeStruct) -> Array:
-        path = jax.tree_util.keystr(keys[:-1], simple=True, separator=".")  # less the `.value`
+    def load(path: str, abstract: Array) -> Array:
         value = fetch(path)
         if value.shape != abstract.shape:
             raise InputError(
                 f"The checkpoint's weights for {path} have shape {value.shape}, but its config "
                 f"calls for {abstract.shape}. Check that both files are from the same model."
             )
-        value = value.astype(abstract.dtype if dtype is None else dtype, copy=False)
+        value = value.astype(abstract.dtype, copy=False)
         # Waiting frees each host copy before the next is read.
-        return jax.device_put(value).block_until_ready()
+        return put(value, mesh, model=axes.get(path)).block_until_ready()
 
-    return nnx.merge(graph, jax.tree.map_with_path(load, state))
+    return graph.merge({path: load(path, abstract) for path, abstract in shapes.items()})
 
 
 def choose_dtype(name: str | None) -> np.dtype:

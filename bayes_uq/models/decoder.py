@@ -1,7 +1,7 @@
 """One decoder-only transformer for every family; `DecoderConfig` holds what differs."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +10,25 @@ from jaxtyping import Array, Float, Int
 
 from bayes_uq.errors import InputError
 from bayes_uq.layers.projection import Projection
+from bayes_uq.models.attention import Attend, Scope, causal_attention, soft_cap
 from bayes_uq.models.checkpoint import ACTIVATIONS
 
-# Queries, keys and values [..., tokens, heads, head_dim] to the mixed values. Passing this in lets
-# the same block run on a padded batch and on the engine's cache.
-Attend = Callable[[Array, Array, Array], Array]
-Rotation = tuple[Float[Array, "*tokens 1 half"], Float[Array, "*tokens 1 half"]] | None
+# Cosines and sines, for full layers first and for windowed ones last. Empty for learned positions.
+Rotation = tuple[tuple[Float[Array, "*tokens 1 half"], Float[Array, "*tokens 1 half"]], ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
-    """A decoder's architecture. Without `rope_frequencies`, positions are learned embeddings."""
+    """A decoder's architecture. Without `rope_frequencies`, positions are learned embeddings.
+
+    Attributes:
+        windows: Each layer's sliding window, or `None` for full attention. Empty if none has one.
+        window_frequencies: Stand for `rope_frequencies` in the layers with a window.
+        query_scale: Multiplies the scores, besides the usual `head_dim ** -0.5`.
+        head_norm: Queries and keys are normalised head by head.
+        branch_norm: Each branch's output is normalised before it is added.
+        offset_norm: A norm's weights are stored less 1.
+    """
 
     vocab_size: int
     width: int
@@ -35,24 +43,45 @@ class DecoderConfig:
     gated_mlp: bool = True
     rms_norm: bool = True
     norm_epsilon: float = 1e-5
-    attention_bias: bool = False
+    qkv_bias: bool = False
+    output_bias: bool = False
     mlp_bias: bool = False
     tied_head: bool = False
+    windows: tuple[int | None, ...] = ()
+    window_frequencies: tuple[float, ...] | None = None
+    embedding_scale: float = 1.0
+    query_scale: float = 1.0
+    score_cap: float | None = None
+    logit_cap: float | None = None
+    head_norm: bool = False
+    branch_norm: bool = False
+    offset_norm: bool = False
 
 
-def _norm(config: DecoderConfig, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
+class OffsetNorm(nnx.Module):
+    """Gemma's RMS norm. Adding the 1 when loading would round its bfloat16 weights."""
+
+    def __init__(self, width: int, epsilon: float) -> None:
+        self.epsilon, self.scale = epsilon, nnx.Param(jnp.zeros(width))
+
+    def __call__(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
+        size = jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)
+        return x * size * (1 + self.scale[...].astype(jnp.float32))
+
+
+def _norm(config: DecoderConfig, rngs: nnx.Rngs, width: int | None = None) -> Any:
+    if config.offset_norm:
+        return OffsetNorm(width or config.width, config.norm_epsilon)
     if config.rms_norm:
-        return nnx.RMSNorm(config.width, epsilon=config.norm_epsilon, rngs=rngs)
+        return nnx.RMSNorm(width or config.width, epsilon=config.norm_epsilon, rngs=rngs)
     # The fast variance, E[x²] - E[x]², cancels on GPT-2's large activations.
     return nnx.LayerNorm(
         config.width, epsilon=config.norm_epsilon, use_fast_variance=False, rngs=rngs
     )
 
 
-def _rotate(x: Float[Array, "*tokens heads dim"], rotation: Rotation) -> Array:
-    if rotation is None:
-        return x
-    (cos, sin), (first, second) = rotation, jnp.split(x, 2, axis=-1)
+def _rotate(x: Float[Array, "*tokens heads dim"], cos: Array, sin: Array) -> Array:
+    first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
@@ -61,32 +90,36 @@ class Embedding(nnx.Module):
 
     def __init__(self, config: DecoderConfig, *, rngs: nnx.Rngs) -> None:
         initialise = nnx.initializers.normal(0.02)
-        self.frequencies = config.rope_frequencies
+        self.frequencies = tuple(filter(None, (config.rope_frequencies, config.window_frequencies)))
+        self.gain = config.embedding_scale
         self.tokens = nnx.Param(initialise(rngs.params(), (config.vocab_size, config.width)))
-        if self.frequencies is None:
+        if not self.frequencies:
             self.positions = nnx.Param(initialise(rngs.params(), (config.max_length, config.width)))
 
     def __call__(
         self, ids: Int[Array, "*tokens"], positions: Int[Array, "*#tokens"]
     ) -> tuple[Float[Array, "*tokens width"], Rotation]:
-        x = self.tokens[ids].astype(jnp.float32)
-        if self.frequencies is None:
-            return x + self.positions[positions], None
-        angles = positions[..., None, None] * jnp.asarray(self.frequencies, jnp.float32)
-        return x, (jnp.cos(angles), jnp.sin(angles))
+        x = self.tokens[ids].astype(jnp.float32) * self.gain
+        if not self.frequencies:
+            return x + self.positions[positions], ()
+        angles = (positions[..., None, None] * jnp.float32(each) for each in self.frequencies)
+        return x, tuple((jnp.cos(each), jnp.sin(each)) for each in angles)
 
 
 class Attention(nnx.Module):
     """Grouped-query self-attention."""
 
-    def __init__(self, config: DecoderConfig, *, rngs: nnx.Rngs) -> None:
-        self.head_dim = config.head_dim
+    def __init__(self, config: DecoderConfig, window: int | None, *, rngs: nnx.Rngs) -> None:
+        self.head_dim, self.query_scale = config.head_dim, config.query_scale
+        self.scope, self.normed = Scope(window, config.score_cap), config.head_norm
         queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        bias = config.attention_bias
+        bias = config.qkv_bias
         self.q_proj = Projection(config.width, queries, use_bias=bias, rngs=rngs)
         self.k_proj = Projection(config.width, keys, use_bias=bias, rngs=rngs)
         self.v_proj = Projection(config.width, keys, use_bias=bias, rngs=rngs)
-        self.o_proj = Projection(queries, config.width, use_bias=bias, rngs=rngs)
+        self.o_proj = Projection(queries, config.width, use_bias=config.output_bias, rngs=rngs)
+        if self.normed:
+            self.q_norm, self.k_norm = (_norm(config, rngs, config.head_dim) for _ in "qk")
 
     def __call__(
         self, x: Float[Array, "*tokens width"], rotation: Rotation, attend: Attend
@@ -95,7 +128,11 @@ class Attention(nnx.Module):
             project(x).reshape(*x.shape[:-1], -1, self.head_dim)
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
-        mixed = attend(_rotate(q, rotation), _rotate(k, rotation), v)
+        if self.normed:
+            q, k = self.q_norm(q), self.k_norm(k)
+        if rotation:
+            q, k = (_rotate(each, *rotation[-1 if self.scope.window else 0]) for each in (q, k))
+        mixed = attend(q * self.query_scale, k, v, self.scope)
         return self.o_proj(mixed.reshape(*x.shape[:-1], -1))
 
 
@@ -118,28 +155,43 @@ class MLP(nnx.Module):
 class Block(nnx.Module):
     """One pre-norm layer. Its parts carry the names that Llama checkpoints and PEFT use."""
 
-    def __init__(self, config: DecoderConfig, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: DecoderConfig, window: int | None, *, rngs: nnx.Rngs) -> None:
         self.input_layernorm = _norm(config, rngs)
-        self.self_attn = Attention(config, rngs=rngs)
+        self.self_attn = Attention(config, window, rngs=rngs)
         self.post_attention_layernorm = _norm(config, rngs)
         self.mlp = MLP(config, rngs=rngs)
+        self.normed = config.branch_norm
+        if self.normed:
+            self.attention_output_norm = _norm(config, rngs)
+            self.mlp_output_norm = _norm(config, rngs)
 
     def __call__(
         self, x: Float[Array, "*tokens width"], rotation: Rotation, attend: Attend
     ) -> Float[Array, "*tokens width"]:
-        x = x + self.self_attn(self.input_layernorm(x), rotation, attend)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        return self.feed(self.mix(x, rotation, attend))
+
+    def mix(
+        self, x: Float[Array, "*tokens width"], rotation: Rotation, attend: Attend
+    ) -> Float[Array, "*tokens width"]:
+        """The first half: add the attention branch."""
+        branch = self.self_attn(self.input_layernorm(x), rotation, attend)
+        return x + (self.attention_output_norm(branch) if self.normed else branch)
+
+    def feed(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
+        """The second half: add the feed-forward branch."""
+        branch = self.mlp(self.post_attention_layernorm(x))
+        return x + (self.mlp_output_norm(branch) if self.normed else branch)
 
 
 class Output(nnx.Module):
     """The residual stream to logits."""
 
     def __init__(self, config: DecoderConfig, *, rngs: nnx.Rngs) -> None:
-        self.norm = _norm(config, rngs)
+        self.norm, self.cap = _norm(config, rngs), config.logit_cap
         self.lm_head = Projection(config.width, config.vocab_size, use_bias=False, rngs=rngs)
 
     def __call__(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens vocab"]:
-        return self.lm_head(self.norm(x))
+        return soft_cap(self.lm_head(self.norm(x)), self.cap)
 
 
 class Decoder(nnx.Module):
@@ -148,7 +200,8 @@ class Decoder(nnx.Module):
     def __init__(self, config: DecoderConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
         self.embed = Embedding(config, rngs=rngs)
-        self.layers = nnx.List([Block(config, rngs=rngs) for _ in range(config.num_layers)])
+        windows = config.windows or (None,) * config.num_layers
+        self.layers = nnx.List([Block(config, window, rngs=rngs) for window in windows])
         self.output = Output(config, rngs=rngs)
         if config.tied_head:
             self.output.lm_head.kernel = self.embed.tokens
@@ -165,7 +218,7 @@ class Decoder(nnx.Module):
             )
         x, rotation = self.embed(ids, jnp.arange(ids.shape[-1]))
         for block in self.layers:
-            x = block(x, rotation, _causal_attention)
+            x = block(x, rotation, causal_attention)
         return x
 
     def dropout_defaults(self) -> tuple[list[str], float]:
@@ -173,8 +226,3 @@ class Decoder(nnx.Module):
         depth = self.config.num_layers
         top_eighth = range(depth * 7 // 8, depth)
         return [f"layers.{layer}.mlp.down_proj" for layer in top_eighth], 0.1
-
-
-def _causal_attention(q: Array, k: Array, v: Array) -> Array:
-    flat = (x.reshape(-1, *x.shape[-3:]) for x in (q, k, v))
-    return jax.nn.dot_product_attention(*flat, is_causal=True).reshape(q.shape)

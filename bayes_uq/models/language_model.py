@@ -5,6 +5,7 @@ from pathlib import Path
 
 from flax import nnx
 
+from bayes_uq.devices.mesh import MeshLike
 from bayes_uq.models.checkpoint import Checkpoint, choose_dtype, open_checkpoint
 from bayes_uq.models.decoder import Decoder, DecoderConfig
 from bayes_uq.models.decoder_families import load_decoder
@@ -35,8 +36,10 @@ class LanguageModel(Decoder):
         return f"LanguageModel({self.name!r}, {self.embed.tokens.dtype})"
 
 
-def load_language_model(name: str | Path, *, dtype: str | None = None) -> LanguageModel:
+def load_language_model(
+    name: str | Path, *, dtype: str | None = None, mesh: MeshLike = None
+) -> LanguageModel:
     """The language model at a hub id or in a folder."""
     checkpoint = open_checkpoint(name)
     build = partial(LanguageModel, checkpoint=checkpoint)
-    return load_decoder(checkpoint, choose_dtype(dtype), build=build)
+    return load_decoder(checkpoint, choose_dtype(dtype), build=build, mesh=mesh)

@@ -18,6 +18,7 @@ _DEFAULT_TOKENS = {
     "distilbert": _WORDPIECE_TOKENS,
     "debertav2": _WORDPIECE_TOKENS | {"bos": "[CLS]", "eos": "[SEP]"},
     "gpt2": dict.fromkeys(("bos", "eos", "unk"), "<|endoftext|>"),
+    "gemma": {role: f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
     "llama": {"bos": "<s>", "eos": "</s>", "unk": "<unk>"},
     "roberta": {"bos": "<s>", "eos": "</s>", "unk": "<unk>", "pad": "<pad>", "mask": "<mask>"},
 }
@@ -103,6 +104,8 @@ def special_token_seams(special_tokens: Iterable[str]) -> str:
 
 def _kind(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> str:
     """The stem of transformers' tokeniser class: "llama" for LlamaTokenizerFast."""
+    if checkpoint.config.get("model_type") == "mistral":  # it follows the file, whatever is named
+        return ""
     name = settings.get("tokenizer_class") or checkpoint.config.get("model_type", "")
     return re.sub(r"Tokenizer(Fast)?$|-", "", name).lower()
 

@@ -1,7 +1,7 @@
 """The engine against the decoder's plain forward pass, which has no cache, packing or sharing."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +10,20 @@ import pytest
 from scipy.special import log_softmax
 
 import bayes_uq as bq
-from bayes_uq.generation import engine as engine_module
+from bayes_uq.generation import lane
 from bayes_uq.generation.engine import Engine
 from bayes_uq.generation.job import Job
 from bayes_uq.generation.options import Sampling
 from bayes_uq.generation.requests import Continuation, Request
+from bayes_uq.generation.sizes import ACCELERATOR, CPU
 from bayes_uq.layers.graph import split
 from bayes_uq.layers.lora import LoRA
 from bayes_uq.layers.select import replace_layers, select
 from bayes_uq.posteriors.method import Method
 from tests.generation.reference import assert_frequencies, forward
 
+# An accelerator's way of working, in sizes that suit the tiny models.
+AHEAD = replace(ACCELERATOR, steps=(16, 256), reads=(16,), caches=(2048,), grid_bytes=2**20)
 KEY = jax.random.key(0)
 RANDOM = np.random.default_rng(0)
 PREFIX = tuple(RANDOM.integers(5, 200, 140).tolist())  # longer than one chunk of the cache
@@ -52,9 +55,14 @@ def requests(count, *, members=1):
     return made
 
 
+@pytest.fixture(scope="module", params=[CPU, AHEAD], ids=["tiles", "grid"])
+def sizes(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def engine(lm):
-    return Engine(lm)
+def engine(lm, sizes):
+    return Engine(lm, sizes=sizes)
 
 
 def assert_same(found, expected):
@@ -63,11 +71,13 @@ def assert_same(found, expected):
         np.testing.assert_allclose(a.log_probs, b.log_probs, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["smollm2", "gpt2"])
-def test_cached_decoding_equals_the_plain_forward_pass(family):
+@pytest.mark.parametrize("family", ["smollm2", "gpt2", "gemma2"])
+def test_cached_decoding_equals_the_plain_forward_pass(family, sizes):
     model = bq.load(f"tests/data/checkpoints/{family}", dtype="float32")
     asked = [r for r in requests(7) if len(r.prompt) + 14 < model.config.max_length]
-    for request, found in zip(asked, Engine(model).run(asked, Sampling()), strict=True):
+    for request, found in zip(
+        asked, Engine(model, sizes=sizes).run(asked, Sampling()), strict=True
+    ):
         for completion in found:
             log_p = log_softmax(forward(model, request.prompt, completion.ids), -1)
             chosen = log_p[np.arange(len(log_p)), completion.ids]
@@ -89,9 +99,9 @@ def test_cached_decoding_equals_the_plain_forward_pass(family):
     ],
     ids=["lora above a shared layer", "linearised", "head alone", "dropout"],
 )
-def test_each_member_decodes_as_it_would_alone(lm, method):
+def test_each_member_decodes_as_it_would_alone(lm, method, sizes):
     posterior, asked = bq.wrap(lm, method), requests(3, members=3)
-    engine = Engine(posterior, key=KEY, members=3)
+    engine = Engine(posterior, key=KEY, members=3, sizes=sizes)
     for request, found in zip(asked, engine.run(asked, Sampling()), strict=True):
         logits = [forward(posterior, request.prompt, c.ids, key=KEY, members=3) for c in found]
         for completion, each in zip(found, logits, strict=True):
@@ -107,17 +117,19 @@ def test_each_member_decodes_as_it_would_alone(lm, method):
         )
 
 
-def test_batching_order_and_a_cramped_cache_change_nothing(lm, engine, monkeypatch):
+def test_batching_order_and_a_cramped_cache_change_nothing(lm, engine, sizes):
     asked = requests(9)
     together = list(engine.run(asked, Sampling()))
     assert_same([next(engine.run([request], Sampling())) for request in asked], together)
     assert_same(list(engine.run(asked[::-1], Sampling()))[::-1], together)
-    monkeypatch.setattr(engine_module, "STEP_SIZES", (16,))
-    assert_same(list(Engine(lm, slots=48).run(asked, Sampling())), together)
+    assert_same(
+        list(Engine(lm, slots=48, sizes=replace(sizes, steps=(16,))).run(asked, Sampling())),
+        together,
+    )
 
 
-def test_each_distinct_token_is_computed_once(lm):
-    engine, ends = Engine(lm), [(3, 4), (3, 5), (6, 7)]
+def test_each_distinct_token_is_computed_once(lm, sizes):
+    engine, ends = Engine(lm, sizes=sizes), [(3, 4), (3, 5), (6, 7)]
     asked = [Request((*PREFIX, *end), (Continuation(),) * 5, 3) for end in ends]
     found = list(engine.run(asked, Sampling()))
     assert all(len(completions[0].ids) == 3 for completions in found)
@@ -135,7 +147,7 @@ def test_requests_are_read_only_as_there_is_room(engine):
     taken = itertools.count()
     endless = (Request((5, 6, next(taken) % 200), (Continuation(),), 2) for _ in itertools.count())
     assert len(list(itertools.islice(engine.run(endless, Sampling()), 1500))) == 1500
-    assert next(taken) < 2100
+    assert next(taken) < 1600 + engine.stacks[0].sizes.ahead
 
 
 def test_sampled_pairs_of_tokens_have_their_exact_probabilities(lm, engine):
@@ -175,24 +187,24 @@ def test_the_end_token_is_counted_but_not_shown(lm):
     assert (ended.text, ended.ids, ended.truncated) == ("", free.ids[:1], False)
 
 
-def test_bfloat16_stays_close_to_float32(engine):
+def test_bfloat16_stays_close_to_float32(engine, sizes):
     asked = [r._replace(continuations=r.continuations[1:2]) for r in requests(3)]
     half = bq.load("tests/data/checkpoints/smollm2", dtype="bfloat16")
     assert half.embed.tokens.dtype == jnp.bfloat16
     for [a], [b] in zip(
-        Engine(half).run(asked, Sampling()), engine.run(asked, Sampling()), strict=True
+        Engine(half, sizes=sizes).run(asked, Sampling()), engine.run(asked, Sampling()), strict=True
     ):
         np.testing.assert_allclose(a.log_probs, b.log_probs, atol=0.2)
 
 
-def test_a_full_cache_sends_requests_back_instead_of_growing(lm, engine, monkeypatch):
+def test_a_full_cache_sends_requests_back_instead_of_growing(lm, engine, sizes, monkeypatch):
     draws = tuple(Continuation(seed=(i,)) for i in range(4))
     brief = Request((5, 6), draws, 12, tuple(lm.tokenizer.decode([i]) or "x" for i in range(300)))
     asked = [brief] * 30 + [Request()] * 600 + [Request((7, i), draws, 12) for i in range(9, 19)]
-    cramped, restarts = Engine(lm, slots=64), []
+    cramped, restarts = Engine(lm, slots=64, sizes=sizes), []
     restart = Job.restart
     monkeypatch.setattr(Job, "restart", lambda job: restarts.append(job) or restart(job))
-    monkeypatch.setattr(engine_module, "widen", None)
+    monkeypatch.setattr(lane, "widen", None)
     found = list(cramped.run(asked, Sampling()))
     assert len(restarts) > len(asked)
     assert_same(found, engine.run(asked, Sampling()))

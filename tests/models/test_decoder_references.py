@@ -13,6 +13,8 @@ from bayes_uq.models.decoder_families import load_decoder
 
 ROOT = Path(__file__).parents[1] / "data" / "checkpoints"
 VOCABULARY_STRIDE = 499
+FAMILIES = ["llama2", "llama3", "smollm2", "gpt2", "mistral", "qwen2", "qwen3"]
+FAMILIES += ["gemma2", "gemma3", "gemma3-vision"]
 
 
 def logits_of(name, ids):
@@ -21,7 +23,7 @@ def logits_of(name, ids):
         return np.asarray(jax.jit(lambda decoder, ids: decoder(ids))(decoder, ids))
 
 
-@pytest.mark.parametrize("family", ["llama2", "llama3", "smollm2", "gpt2"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_tiny_checkpoints(family):
     expected = load_file(ROOT / family / "expected.safetensors")
     logits = logits_of(ROOT / family, expected["input_ids"])

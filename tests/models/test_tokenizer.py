@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from bayes_uq.errors import InputError
+from bayes_uq.models.chat_template import render_chat
 from bayes_uq.models.checkpoint import open_checkpoint
 from bayes_uq.models.tokenizer import load_tokenizer
 
@@ -130,3 +131,12 @@ def test_a_lone_surrogate_is_an_input_error():
 def test_decodes_arrays_and_skips_the_unused_ids_of_a_padded_vocabulary():
     tokenizer = load("llama2")
     assert tokenizer.decode(np.array([*tokenizer.encode("the cat"), 303], np.int32)) == "the cat"
+
+
+def test_a_template_without_a_system_role_or_with_a_thinking_mode_gives_a_plain_prompt():
+    template = (
+        "{% if messages[0].role == 'system' %}{{ raise_exception('Not supported') }}{% endif %}"
+        "{{ messages[0].content }}{% if enable_thinking is not false %}<think>{% endif %}"
+    )
+    chat = [{"role": "system", "content": "Be brief."}, *user("Who?")]
+    assert render_chat(template, chat, {}) == "Be brief.\n\nWho?"

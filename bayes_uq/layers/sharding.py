@@ -1,0 +1,38 @@
+"""Tensor parallelism (Shoeybi et al. 2019): which axis of each weight is split over `model`."""
+
+from flax import nnx
+from jax.sharding import Mesh
+
+from bayes_uq.devices.mesh import put
+from bayes_uq.layers.graph import Weights, join_path
+from bayes_uq.layers.projection import Projection
+
+# These read what the layer before them wrote in shares, so a branch needs one sum over devices.
+_BY_INPUTS = {"o_proj", "down_proj"}
+
+
+def split_axes(model: nnx.Module) -> dict[str, int]:
+    """By weight, its axis counted from the end, so that stacked members are split alike.
+
+    Example:
+        >>> split_axes(nnx.Linear(2, 4, rngs=nnx.Rngs(0)))
+        {'kernel': -1}
+    """
+    axes = {}
+    for keys, layer in nnx.iter_modules(model):
+        path, by_inputs = ".".join(map(str, keys)), bool(_BY_INPUTS.intersection(keys))
+        if isinstance(layer, Projection | nnx.Linear):
+            outputs_last = isinstance(layer, nnx.Linear)
+            axes[join_path(path, "kernel")] = -1 if outputs_last != by_inputs else -2
+        for table in ("embedding", "tokens"):  # NNX's and the decoder's
+            if isinstance(getattr(layer, table, None), nnx.Param):
+                axes[join_path(path, table)] = -2
+    return axes
+
+
+def shard(weights: Weights, model: nnx.Module, mesh: Mesh | None) -> Weights:
+    """A model's weights on a mesh. Those that are there already are not copied."""
+    if mesh is None:
+        return weights
+    axes = split_axes(model)
+    return {name: put(weight, mesh, model=axes.get(name)) for name, weight in weights.items()}
