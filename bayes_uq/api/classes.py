@@ -10,6 +10,7 @@ from jaxtyping import Float
 
 from bayes_uq.api.loading import engines_for
 from bayes_uq.api.tasks import Task, encode_choices, encode_text, task_of
+from bayes_uq.devices.mesh import to_host
 from bayes_uq.errors import InputError
 from bayes_uq.generation.local import run_each
 from bayes_uq.generation.options import Sampling
@@ -95,7 +96,7 @@ def _labels(posterior: Posterior, rows: Iterator[Row], settings: Settings) -> It
             for place, (_, text) in enumerate(batch):
                 span = place, slice(len(text.ids))
                 ids[span], types[span], mask[span] = *text, 1
-            logits = np.asarray(
+            logits = to_host(
                 predict(posterior, ids, mask, types, key=key, members=settings.members)
             )
             outcomes |= {number: logits[:, place] for place, (number, _) in enumerate(batch)}

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +13,8 @@ from bayes_uq.api.loading import load
 from bayes_uq.api.scoring import plan_run, score_stream
 from bayes_uq.api.tasks import Task
 from bayes_uq.api.tools import describe
+from bayes_uq.devices.hosts import on_first
+from bayes_uq.devices.mesh import MeshLike
 from bayes_uq.errors import InputError
 from bayes_uq.evaluation.calibration import load_calibration
 from bayes_uq.generation.generator import Generator
@@ -47,6 +49,7 @@ def score_file(
     posterior: str | Path | None = None,
     calibration: Path | None = None,
     dtype: str | None = None,
+    mesh: MeshLike = None,
     out: Path | None = None,
 ) -> Iterator[Run]:
     """Check the options, the whole input and the output, and only then load the model.
@@ -57,6 +60,8 @@ def score_file(
     folder, task = None if posterior in (None, "dropout") else Path(str(posterior)), Task()
     if posterior is not None and not isinstance(model, str | None):
         raise InputError("A posterior takes a local model's weights, so not --endpoint.")
+    if mesh is not None and not isinstance(model, str | None):
+        raise InputError("A mesh is for a local model, so not for --endpoint.")
     if settings.members is not None and posterior is None:
         raise InputError("--members needs a posterior, such as --posterior dropout.")
     if folder is not None:
@@ -90,7 +95,7 @@ def score_file(
         if start < found.rows:
             rows, loaded = (
                 islice(read_rows(path, task.kind), start, None),
-                _load(model, folder, dtype),
+                _load(model, folder, dtype, mesh),
             )
             yield from score_stream(
                 loaded, rows, settings, posterior == "dropout", calibrated, dtype
@@ -104,16 +109,26 @@ def score_file(
 
     if out is None:
         yield Run(found.rows, 0, score_from(0), model is not None)
-    else:
-        with open_results(out, survey=found, settings=described) as results:
-            yield Run(found.rows, results.done, resume(results, out), model is not None)
+        return
+    with ExitStack() as stack:
+        opened: list[Results] = []  # by the first process alone
+
+        def start() -> int:
+            opened.append(stack.enter_context(open_results(out, survey=found, settings=described)))
+            return opened[0].done
+
+        done = on_first(start)
+        records = resume(opened[0], out) if opened else score_from(done)
+        yield Run(found.rows, done, records, model is not None)
 
 
 def _brings_text(row: Row) -> bool:
     return "answer" in row and bool(row.get("samples"))
 
 
-def _load(model: str | Generator | None, folder: Path | None, dtype: str) -> Any:
+def _load(model: str | Generator | None, folder: Path | None, dtype: str, mesh: MeshLike) -> Any:
     if not isinstance(model, str):
         return model
-    return load_fine_tuned(folder, model=model, dtype=dtype) if folder else load(model, dtype=dtype)
+    if folder is None:
+        return load(model, dtype=dtype, mesh=mesh)
+    return load_fine_tuned(folder, model=model, dtype=dtype, mesh=mesh)

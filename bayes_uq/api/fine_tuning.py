@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from bayes_uq.api.loading import keep_compiled_programs, load
 from bayes_uq.api.recipes import Training
 from bayes_uq.api.tasks import Task, read_task
 from bayes_uq.api.text_training import pack, train
+from bayes_uq.devices.hosts import on_first
+from bayes_uq.devices.mesh import MeshLike, local_part, mesh_for
 from bayes_uq.errors import InputError
 from bayes_uq.models.checkpoint import choose_dtype, open_checkpoint
 from bayes_uq.models.encoder_families import FAMILIES, load_encoder
@@ -22,6 +25,7 @@ from bayes_uq.records.examples import Examples, read_examples
 from bayes_uq.records.rows import Rows
 
 MAX_CLASSES = 10_000
+_MEMORY = ("accumulate", "remat")  # a run may resume with others, as on other devices
 
 
 def fine_tune(
@@ -31,6 +35,7 @@ def fine_tune(
     out: str | Path | None = None,
     validation: Rows | None = None,
     dtype: str | None = None,
+    mesh: MeshLike = None,
     report: Callable[[dict[str, float]], Any] | None = None,
     **options: Any,
 ) -> Posterior:
@@ -44,9 +49,10 @@ def fine_tune(
             that finished.
         validation: Rows on which the centre's mean NLL is measured ten times.
         dtype: Of the frozen weights, for a model given by name; see `load`.
+        mesh: The devices, such as "data=2,model=2"; see `load`.
         report: Called ten times, with `step`, `loss` and any `validation_nll`.
-        **options: The fields of `Training`: `method`, `steps`, `batch_size`, `learning_rate`,
-            `members`, `rank`, `layers`, `system`, `stop` and `seed`.
+        **options: The fields of `Training`: `method`, `steps`, `batch_size`, `accumulate`,
+            `remat`, `learning_rate`, `members`, `rank`, `layers`, `system`, `stop` and `seed`.
 
     Example:
         >>> import bayes_uq as bq
@@ -62,17 +68,17 @@ def fine_tune(
     held_out = None if validation is None else read_examples(validation, examples.kind)
     task = _task(examples, training)
     if out is not None:
-        saving.check_destination(out := Path(out).resolve())
-    base = _base(model, task, dtype)
-    run = {name: saving.encode(getattr(training, name)) for name in known}
+        on_first(partial(saving.check_destination, out := Path(out).resolve()))
+    base = _base(model, task, dtype, mesh)
+    run = {name: saving.encode(getattr(training, name)) for name in known if name not in _MEMORY}
     run |= {"rows": examples.digest, "model": base.fingerprint}
-    if out is not None and (out / saving.MANIFEST).exists():
+    if out is not None and on_first((out / saving.MANIFEST).exists):
         return _finished(out, run, base)
 
     checkpoint = None if out is None else out.with_name(f"{out.name}.checkpoint")
     data = pack(base, task, examples, training.batch_size)
     checks = None if held_out is None else pack(base, task, held_out, training.batch_size)
-    posterior = train(base, training, data, checks, report=report, checkpoint=checkpoint)
+    posterior = train(base, training, data, checks, report=report, checkpoint=checkpoint, mesh=mesh)
     if out is not None and checkpoint is not None:
         saving.save_posterior(posterior, out, metadata={"fine_tuning": run})
         checkpoint.unlink(missing_ok=True)
@@ -80,11 +86,18 @@ def fine_tune(
 
 
 def load_fine_tuned(
-    folder: str | Path, *, model: str | Path | None = None, dtype: str | None = None
+    folder: str | Path,
+    *,
+    model: str | Path | None = None,
+    dtype: str | None = None,
+    mesh: MeshLike = None,
 ) -> Posterior:
     """A saved posterior on its base model, which by default is the one that it names."""
     name, task = describe_saved(folder, model)
-    return saving.load_posterior(folder, _base(name, task, dtype))
+    posterior = saving.load_posterior(folder, _base(name, task, dtype, mesh))
+    if task.kind != "labels":  # a decoder is loaded straight onto its mesh
+        return posterior
+    return posterior.on(local_part(mesh_for(posterior.shared, mesh)))
 
 
 def describe_saved(folder: str | Path, model: str | Path | None) -> tuple[str, Task]:
@@ -112,7 +125,7 @@ def _task(examples: Examples, training: Training) -> Task:
     return Task("labels", labels=tuple(labels[name] for name in sorted(labels)))
 
 
-def _base(model: str | Path | LanguageModel, task: Task, dtype: str | None) -> Any:
+def _base(model: str | Path | LanguageModel, task: Task, dtype: str | None, mesh: MeshLike) -> Any:
     if isinstance(model, LanguageModel) and task.kind != "labels":
         return model
     if not isinstance(model, str | Path):
@@ -127,7 +140,7 @@ def _base(model: str | Path | LanguageModel, task: Task, dtype: str | None) -> A
             "as google-bert/bert-base-uncased; rows with 'answers' or 'choices' need a decoder."
         )
     if task.kind != "labels":
-        return load(checkpoint.name, dtype=dtype)
+        return load(checkpoint.name, dtype=dtype, mesh=mesh)
     keep_compiled_programs()
     # The key is fixed because a new pooler stays frozen, and so is not saved.
     new = {"head": "sequence", "num_labels": len(task.labels), "key": jax.random.key(0)}

@@ -10,6 +10,7 @@ import jax
 import platformdirs
 from flax import nnx
 
+from bayes_uq.devices.mesh import MeshLike
 from bayes_uq.errors import InputError
 from bayes_uq.generation.engine import Engine
 from bayes_uq.generation.function import Function
@@ -25,18 +26,22 @@ load_nli = lru_cache(maxsize=1)(NLI)
 load_similarity = lru_cache(maxsize=1)(Similarity)
 
 
-def load(name: str | Path = DEFAULT_MODEL, *, dtype: str | None = None) -> LanguageModel:
+def load(
+    name: str | Path = DEFAULT_MODEL, *, dtype: str | None = None, mesh: MeshLike = None
+) -> LanguageModel:
     """A language model, from a hub id or a folder of safetensors.
 
     `dtype` is "float32" or "bfloat16"; by default bfloat16 where the hardware multiplies it
     natively. Unless JAX has a compilation cache, it is given one in the user's cache folder.
+    With a `mesh` such as "data=2,model=2", scoring and fitting run on it: `model` splits the
+    weights, and `data` holds copies that share the rows. By default all devices are used.
 
     Example:
         >>> load("tests/data/checkpoints/smollm2", dtype="float32")
         LanguageModel('tests/data/checkpoints/smollm2', float32)
     """
     keep_compiled_programs()
-    return load_language_model(name, dtype=dtype)
+    return load_language_model(name, dtype=dtype, mesh=mesh)
 
 
 def keep_compiled_programs() -> None:

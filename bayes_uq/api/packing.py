@@ -20,6 +20,7 @@ from jaxtyping import Array, Float, Int
 from rich.console import Console
 from rich.progress import track
 
+from bayes_uq.devices.mesh import DATA, mesh_of, put, to_host
 from bayes_uq.models.attention import causal_attention
 from bayes_uq.models.decoder import Decoder, Rotation
 from bayes_uq.models.encoder import Encoder, Rows
@@ -82,21 +83,24 @@ class Trees:
         """The residual stream after this many layers, everywhere or only at some places."""
         x, rotation = _embed(decoder.embed, self.ids, self.positions)
         x = x if self.hidden is None else self.hidden
+        attend, feed = decoder.stage(_attend), decoder.stage(_feed)
         for number in range(self.frozen, layers):
-            x = _attend(decoder.layers[number], x, rotation, self.positions, self.ends)
-            x = _feed(decoder.layers[number], _take(x, at) if number == layers - 1 else x)
+            x = attend(decoder.layers[number], x, rotation, self.positions, self.ends)
+            x = feed(decoder.layers[number], _take(x, at) if number == layers - 1 else x)
         return _take(x, at) if self.frozen == layers else x
 
     def after(self, decoder: Decoder, frozen: int) -> Trees:
         """These inputs with the lowest layers already run, for training that leaves them frozen."""
         rows, width = self.ids.shape
-        size = min(rows, math.ceil(_FROZEN_TOKENS / width))
+        mesh = mesh_of(decoder)
+        size = min(rows, math.ceil(_FROZEN_TOKENS / width) * (mesh.shape[DATA] if mesh else 1))
         hidden = np.empty((rows, width, decoder.config.width), np.float32)
         console = Console(stderr=True)
         shown = {"console": console, "disable": not console.is_terminal, "transient": True}
         for start in track(range(0, rows, size), "Running the frozen layers", **shown):
             index = np.arange(start, start + size) % rows
-            hidden[index] = jax.tree.map(lambda a, i=index: a[i], self).run(decoder, frozen)
+            some = put(jax.tree.map(lambda a, i=index: a[i], self), mesh, data=0)
+            hidden[index] = to_host(some.run(decoder, frozen))
         return replace(self, hidden=hidden, frozen=frozen)  # type: ignore[arg-type]
 
 

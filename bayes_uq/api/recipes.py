@@ -42,6 +42,8 @@ class Training:
             such as `bq.swag(rank=4)`, which then stands for `members`, `rank` and `layers`.
         steps: By default enough for three passes over the rows, and at least 200.
         batch_size: About how many examples each step sees.
+        accumulate: Take each batch in at least this many parts, to save memory.
+        remat: Compute activations again for the gradient instead of keeping them, to save memory.
         learning_rate: Adam's peak rate. By default as in `LEARNING_RATES` for a named method.
         members: Of an ensemble, or how many Markov chains.
         rank: Of the LoRA adapters.
@@ -53,6 +55,8 @@ class Training:
     method: str | Method = "deep_ensemble"
     steps: int | None = None
     batch_size: int = 16
+    accumulate: int = 1
+    remat: bool = False
     learning_rate: float | None = None
     members: int | None = None
     rank: int = 8
@@ -74,6 +78,7 @@ class Training:
                     "members as you ask for when you score."
                 )
         check_count("batch_size", self.batch_size, 1)
+        check_count("accumulate", self.accumulate, 1)
         check_count("rank", self.rank, 1, 1024)
         check_count("layers", self.layers, 0)
         if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:

@@ -9,6 +9,8 @@ from bayes_uq.api.classes import score_classes
 from bayes_uq.api.loading import engines_for, generator_for, keep_compiled_programs
 from bayes_uq.api.tasks import OptionsT, task_of
 from bayes_uq.api.tools import describe, make_tools
+from bayes_uq.devices.hosts import share_out
+from bayes_uq.devices.mesh import mesh_of
 from bayes_uq.errors import InputError
 from bayes_uq.evaluation.calibration import NAME, Calibration, load_calibration
 from bayes_uq.generation.local import Local
@@ -91,10 +93,13 @@ def score_stream(
     `dtype` is for the helping models, where there is no local model to take it from.
     """
     settings = task_of(model).pose(settings)
-    if task_of(model).kind == "answers":
-        records = _score_answers(model, rows, settings, dropout, calibration, dtype)
-    else:
-        records = score_classes(model, rows, settings)
+
+    def work(share: Iterable[Row]) -> Iterator[Row]:
+        if task_of(model).kind == "answers":
+            return _score_answers(model, share, settings, dropout, calibration, dtype)
+        return score_classes(model, share, settings)
+
+    records = share_out(work, rows, mesh_of(model))
     return records if calibration is None else map(calibration.apply, records)
 
 

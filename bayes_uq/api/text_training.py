@@ -12,6 +12,7 @@ from jaxtyping import Int
 from bayes_uq.api.packing import Example, Texts, Trees, pack_replies, pack_texts
 from bayes_uq.api.recipes import Training
 from bayes_uq.api.tasks import Task, encode_choices, encode_text
+from bayes_uq.devices.mesh import MeshLike
 from bayes_uq.errors import InputError
 from bayes_uq.generation.options import Options
 from bayes_uq.generation.prompts import make_prompt
@@ -65,6 +66,7 @@ def train(
     *,
     report: Callable[[dict[str, float]], Any] | None = None,
     checkpoint: Path | None = None,
+    mesh: MeshLike = None,
 ) -> Posterior:
     """Wrap `base` as `training` says, and fit it."""
     import optax  # here, since scoring imports this file and never trains
@@ -98,6 +100,9 @@ def train(
         validation=validation and (validation.inputs, validation.targets),
         report=report,
         checkpoint=checkpoint,
+        mesh=mesh,
+        accumulate=training.accumulate,
+        remat=training.remat,
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from bayes_uq.api.recipes import EPOCHS, LEAST_STEPS, RECIPES, Training
+from bayes_uq.cli.devices import add_devices
 from bayes_uq.cli.terminal import report, unescape
 
 
@@ -21,9 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--validation", type=Path, metavar="FILE", help="rows on which to show the loss")
     add("--dtype", choices=["float32", "bfloat16"], help="default: the fastest for the hardware")
 
+    add_devices(parser)
+
     add = parser.add_argument_group("training").add_argument
     add("--steps", type=int, metavar="N", help=f"default: {EPOCHS} epochs, at least {LEAST_STEPS}")
     add("--batch-size", type=int, metavar="N", help=f"in examples; default: {default.batch_size}")
+    add("--accumulate", type=int, metavar="N", help="take each batch in N parts, to save memory")
+    add("--remat", action="store_true", help="recompute activations, to save memory")
     add("--learning-rate", type=float, metavar="R", help="Adam's peak; default: by kind of rows")
     add("--members", type=int, metavar="M", help="of an ensemble, or chains of mcmc")
     add("--rank", type=int, metavar="R", help=f"of the adapters; default: {default.rank}")
@@ -43,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     from bayes_uq.api.fine_tuning import fine_tune
 
-    options |= {name: getattr(arguments, name) for name in ("out", "validation", "dtype")}
+    options |= {name: getattr(arguments, name) for name in ("out", "validation", "dtype", "mesh")}
     log = None if sys.stderr.isatty() else _log  # a terminal has the progress bar
     fine_tune(arguments.model, arguments.train, report=log, **options)
     report(f"{arguments.out} holds the posterior. Give it to `bayes-uq score` as --posterior.")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from bayes_uq.cli import calibrate, evaluate, fit, methods, score
+from bayes_uq.cli.devices import joined
 from bayes_uq.cli.terminal import report
 from bayes_uq.errors import InputError
 
@@ -25,7 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         subparser.set_defaults(run=command.run)
     parsed = parser.parse_args(arguments)
     try:
-        return parsed.run(parsed)
+        with joined(parsed):
+            return parsed.run(parsed)
     except InputError as error:
         report(f"error: {error}")
         return 2

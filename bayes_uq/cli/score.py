@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
+from bayes_uq.cli.devices import add_devices
 from bayes_uq.cli.score_table import table_row
 from bayes_uq.cli.terminal import print_json, progress_bar, report, unescape
 from bayes_uq.errors import InputError
@@ -35,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--members", type=int, metavar="M", help="draws; default: all of an ensemble, or 8")
     add("--calibration", type=Path, metavar="FILE", help="from calibrate; adds error_probability")
     add("--dtype", choices=["float32", "bfloat16"], help="default: the fastest for the hardware")
+
+    add_devices(parser)
 
     add = parser.add_argument_group("generation").add_argument
     add("--samples", type=int, metavar="N", help=f"beside the answer; default: {DEFAULT_SAMPLES}")
@@ -81,7 +84,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     chosen = {key: getattr(arguments, key) for key in ("posterior", "calibration", "dtype", "out")}
     try:
-        with score_file(arguments.input, settings, model=model, **chosen) as job:
+        with score_file(
+            arguments.input, settings, model=model, mesh=arguments.mesh, **chosen
+        ) as job:
             if not job.has_model:
                 report("The rows bring their text, so no model is used. --model adds likelihoods.")
             counts = _show(job, arguments.out, every_score=settings.scores is not None)

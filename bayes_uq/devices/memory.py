@@ -1,9 +1,12 @@
 """How much memory a device has, and how much some arrays take of it."""
 
 import math
+from collections.abc import Callable
 
 import jax
 from jaxtyping import PyTree
+
+from bayes_uq.errors import InputError
 
 
 def memory_limit(device: jax.Device | None = None) -> float:
@@ -28,11 +31,24 @@ def bytes_per_device(arrays: PyTree) -> int:
         24
     """
     distinct = {id(array): array for array in jax.tree.leaves(arrays)}.values()
-    return sum(
-        array.dtype.itemsize
-        * math.prod(array.sharding.shard_shape(array.shape) if array.sharding else array.shape)
-        for array in distinct
-    )
+    return sum(array.dtype.itemsize * math.prod(_shard_shape(array)) for array in distinct)
+
+
+def _shard_shape(array: jax.Array) -> tuple[int, ...]:
+    sharding = getattr(array, "sharding", None)
+    return sharding.shard_shape(array.shape) if sharding else array.shape
+
+
+def check_program(lower: Callable[[], jax.stages.Lowered], what: str, remedy: str) -> None:
+    """Refuse a program whose scratch memory, as the compiler has planned it, is not free."""
+    if (free := memory_limit() - memory_in_use()) == math.inf:
+        return
+    plan = lower().compile().memory_analysis()
+    if plan and (needed := plan.temp_size_in_bytes) > free:
+        raise InputError(
+            f"{what} takes {gigabytes(needed)} on each device beside the weights, and "
+            f"{gigabytes(free)} are free. {remedy}"
+        )
 
 
 def gigabytes(size: float) -> str:

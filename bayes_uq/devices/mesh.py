@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
-from bayes_uq.devices.memory import memory_limit
+from bayes_uq.devices.memory import bytes_per_device, memory_limit
 from bayes_uq.errors import InputError
 
 AXES = DATA, MODEL = "data", "model"
@@ -51,6 +51,17 @@ def make_mesh(mesh: MeshLike, weight_bytes: int = 0) -> Mesh | None:
     return None if grid.size == 1 else Mesh(grid, AXES)
 
 
+def mesh_for(weights: PyTree, mesh: MeshLike) -> Mesh | None:
+    """`make_mesh`, but by default weights that were placed on some devices stay there."""
+    placed = (
+        isinstance(weight, jax.core.Tracer) or getattr(weight, "committed", False)
+        for weight in jax.tree.leaves(weights)
+    )
+    if mesh is None and any(placed):
+        return mesh_of(weights)
+    return make_mesh(mesh, bytes_per_device(weights))
+
+
 def _parse(mesh: str | Mapping[str, int]) -> dict[str, int]:
     text = ",".join(f"{k}={v}" for k, v in mesh.items()) if isinstance(mesh, Mapping) else str(mesh)
     entries = [re.fullmatch(r"\s*(data|model)=([1-9]\d{0,5})\s*", e) for e in text.split(",")]
@@ -81,6 +92,13 @@ def local_lanes(mesh: Mesh | None) -> list[Mesh | None]:
         return [None]
     lanes = (Mesh(row[None], AXES) for row in mesh.devices)
     return [lane for lane in lanes if lane.local_devices]
+
+
+def local_part(mesh: Mesh | None) -> Mesh | None:
+    """Those rows as one mesh."""
+    if mesh is None:
+        return None
+    return Mesh(np.concatenate([lane.devices for lane in local_lanes(mesh) if lane]), AXES)
 
 
 def along(mesh: Mesh, name: str, size: int) -> str | None:
@@ -124,9 +142,32 @@ def constrain(arrays: PyTree, mesh: Mesh | None, **axes: int | None) -> PyTree:
 
 
 def on_lane(array: Array, lane: Mesh) -> Array:
-    """An array that is replicated over `data`, as one row of its mesh holds it. No copy is made."""
+    """An array that is replicated over `data`, as some rows of its mesh hold it, with no copy."""
     sharding = NamedSharding(lane, array.sharding.spec)  # type: ignore[attr-defined]
     shards = [
         shard.data for shard in array.addressable_shards if shard.device in lane.local_devices
     ]
     return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
+
+
+def localise(arrays: PyTree) -> PyTree:
+    """Arrays on a mesh of several processes, on this one's rows of it, to work on alone."""
+
+    def near(array: Any) -> Any:
+        if (mesh := mesh_of(array)) is None or not mesh.is_multi_process:
+            return array
+        spec = PartitionSpec(*(name if name == MODEL else None for name in array.sharding.spec))
+        return on_lane(jax.device_put(array, NamedSharding(mesh, spec)), local_part(mesh))  # type: ignore[arg-type]
+
+    return jax.tree.map(near, arrays)
+
+
+def to_host(arrays: PyTree) -> PyTree:
+    """`jax.device_get`, also of arrays that other processes hold parts of. Those must call too."""
+
+    def whole(array: Any) -> Any:
+        if getattr(array, "is_fully_addressable", True):
+            return array
+        return jax.device_get(put(array, array.sharding.mesh).addressable_data(0))
+
+    return jax.device_get(jax.tree.map(whole, arrays))

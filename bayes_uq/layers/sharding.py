@@ -1,10 +1,14 @@
 """Tensor parallelism (Shoeybi et al. 2019): which axis of each weight is split over `model`."""
 
+from collections.abc import Callable
+
+import jax
 from flax import nnx
 from jax.sharding import Mesh
+from jaxtyping import Array, PyTree
 
 from bayes_uq.devices.mesh import put
-from bayes_uq.layers.graph import Weights, join_path
+from bayes_uq.layers.graph import join_path
 from bayes_uq.layers.projection import Projection
 
 # These read what the layer before them wrote in shares, so a branch needs one sum over devices.
@@ -30,9 +34,27 @@ def split_axes(model: nnx.Module) -> dict[str, int]:
     return axes
 
 
-def shard(weights: Weights, model: nnx.Module, mesh: Mesh | None) -> Weights:
-    """A model's weights on a mesh. Those that are there already are not copied."""
+def shard(
+    weights: PyTree,
+    model: nnx.Module,
+    mesh: Mesh | None,
+    *,
+    stacked: bool = False,
+    place: Callable[..., Array] = put,
+) -> PyTree:
+    """A model's weights on a mesh, and all else that is kept under their names, such as moments.
+
+    Args:
+        stacked: Whether the first axis is of members or chains, which are spread over `data`.
+        place: `constrain` inside a jitted function. `put` copies nothing that is in place.
+    """
     if mesh is None:
         return weights
     axes = split_axes(model)
-    return {name: put(weight, mesh, model=axes.get(name)) for name, weight in weights.items()}
+
+    def one(path: tuple, array: Array) -> Array:
+        names = (getattr(key, "key", None) for key in path)
+        axis = next((axes[name] for name in names if name in axes), None)
+        return place(array, mesh, data=0 if stacked else None, model=axis)
+
+    return jax.tree.map_with_path(one, weights)

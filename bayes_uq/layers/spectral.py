@@ -1,9 +1,11 @@
 """A bound on a matrix's largest singular value, by power iteration (Miyato et al. 2018)."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 
+@jax.default_matmul_precision("highest")
 def power_iteration(
     matrix: Float[Array, "rows columns"], vector: Float[Array, "columns"]
 ) -> tuple[Float[Array, "columns"], Float[Array, ""]]:

@@ -1,5 +1,6 @@
 """One decoder-only transformer for every family; `DecoderConfig` holds what differs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -198,7 +199,7 @@ class Decoder(nnx.Module):
     """A causal language model. Pad a batch on the right: no token sees a later one."""
 
     def __init__(self, config: DecoderConfig, *, rngs: nnx.Rngs) -> None:
-        self.config = config
+        self.config, self.remat = config, False
         self.embed = Embedding(config, rngs=rngs)
         windows = config.windows or (None,) * config.num_layers
         self.layers = nnx.List([Block(config, window, rngs=rngs) for window in windows])
@@ -218,11 +219,19 @@ class Decoder(nnx.Module):
             )
         x, rotation = self.embed(ids, jnp.arange(ids.shape[-1]))
         for block in self.layers:
-            x = block(x, rotation, causal_attention)
+            x = self.stage(_run)(block, x, rotation)
         return x
+
+    def stage(self, function: Callable[..., Array]) -> Callable[..., Array]:
+        """A part of the model, which with `remat` is computed again for the gradient."""
+        return jax.checkpoint(function) if self.remat else function
 
     def dropout_defaults(self) -> tuple[list[str], float]:
         """Where and how strongly `mc_dropout` acts unless told; see docs/dropout.md."""
         depth = self.config.num_layers
         top_eighth = range(depth * 7 // 8, depth)
         return [f"layers.{layer}.mlp.down_proj" for layer in top_eighth], 0.1
+
+
+def _run(block: Block, x: Array, rotation: Rotation) -> Array:
+    return block(x, rotation, causal_attention)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
@@ -47,11 +48,12 @@ class Encoder(nnx.Module):
         head: The final classifier, an `nnx.Linear`; `None` if pooled.
         labels: The name of each logit.
         max_length: The most tokens that one input may have, special ones included.
+        remat: Whether each layer is computed again for the gradient.
     """
 
     def __init__(self, config: EncoderConfig, *, rngs: nnx.Rngs) -> None:
         self.config, self.labels, self.max_length = config, config.labels, config.max_length
-        hidden = config.hidden_size
+        self.remat, hidden = False, config.hidden_size
         self.embeddings = Embeddings(config, rngs=rngs)
         self.distances = DistanceEmbeddings(config, rngs=rngs) if config.position_buckets else None
         self.layers = nnx.List([Block(config, rngs=rngs) for _ in range(config.num_layers)])
@@ -113,7 +115,9 @@ class Encoder(nnx.Module):
         x = stage(_call)(self.embeddings, rows.ids, rows.positions, rows.type_ids)
         for index, (layer, distances) in enumerate(zip(self.layers, relative, strict=True)):
             at = rows.starts if first_only and index == len(self.layers) - 1 else None
-            x = stage(_call)(layer, x, rows.segments, distances, at)
+            x = stage(jax.checkpoint(_call) if self.remat else _call)(
+                layer, x, rows.segments, distances, at
+            )
         if config.head != "pooled":
             return stage(Encoder._classify)(self, x)
         return x if first_only else stage(_mean_by_segment)(x, rows.segments, rows.starts)

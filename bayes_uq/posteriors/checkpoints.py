@@ -5,7 +5,9 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
+from bayes_uq.devices.hosts import on_first
 from bayes_uq.errors import InputError
 from bayes_uq.posteriors.batches import Arrays, Stream
 from bayes_uq.posteriors.saving import base_identity, digest, encode, read_arrays, to_bytes
@@ -30,13 +32,13 @@ class Checkpoint:
             "optimizer": problem.optimizer.digest,
             "key or starting point": digest(jax.tree.leaves(_raw(first))),
             "size": str(problem.size),
-            "data": digest(jax.tree.leaves(batches.data)) if arrays else "",  # type: ignore[union-attr]
+            "data": digest(_given(batches.data)) if arrays else "",  # type: ignore[union-attr]
             "batch size": str(getattr(batches, "batch_size", "")),
         }
 
     def resume(self, first: State) -> State:
         """The saved state, or a copy of the first if none is saved."""
-        if not self.path.exists():
+        if not on_first(self.path.exists):
             self.write(first)  # a path that cannot be written fails now, not after an hour
         arrays, run = read_arrays(self.path)
         if changed := [name for name in self.run if run.get(name) != self.run[name]]:
@@ -56,7 +58,14 @@ class Checkpoint:
     def write(self, state: State) -> None:
         """Replace the file, atomically."""
         arrays = {str(number): leaf for number, leaf in enumerate(jax.tree.leaves(_raw(state)))}
-        write_atomically(self.path, to_bytes(arrays, self.run))
+        contents = to_bytes(arrays, self.run)
+        on_first(lambda: write_atomically(self.path, contents))
+
+
+def _given(data: PyTree) -> list[jax.Array]:
+    """The data's arrays, but for a decoder's `hidden` states, which other devices round otherwise."""
+    leaves = jax.tree.leaves_with_path(data)
+    return [leaf for path, leaf in leaves if jax.tree_util.GetAttrKey("hidden") not in path]
 
 
 def _is_key(leaf: jax.Array) -> bool:

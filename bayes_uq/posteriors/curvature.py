@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from bayes_uq.devices.mesh import to_host
 from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import Weights
 from bayes_uq.layers.projection import Projection
@@ -208,7 +209,7 @@ def _total(parts: Iterator[PyTree]) -> PyTree:
         )
     for part in parts:
         total = jax.block_until_ready(_add(total, part))
-    total = jax.device_get(total)
+    total = to_host(total)
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(total)):
         raise InputError("The loss is not finite. Check the inputs, and that labels are in range.")
     return total

@@ -16,6 +16,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
+from bayes_uq.devices.hosts import is_first, on_first
+from bayes_uq.devices.memory import check_program
+from bayes_uq.devices.mesh import MeshLike, put
 from bayes_uq.errors import InputError
 from bayes_uq.posteriors.batches import Arrays, AtTargets, Stream, as_batches, count, select_rows
 from bayes_uq.posteriors.checkpoints import Checkpoint
@@ -25,6 +28,10 @@ from bayes_uq.posteriors.subspace import LARGE_MODEL, require_positive
 from bayes_uq.posteriors.training import Loss, Problem, State, advance, finish, init, resolve_loss
 
 CHUNK = 250  # steps that a small model takes on the device between visits to the host
+_REMEDY = (
+    "Raise accumulate, turn on remat, use fewer members, or split the model over more devices "
+    "with a mesh such as model=4."
+)
 
 
 def fit(
@@ -44,6 +51,9 @@ def fit(
     checkpoint: str | Path | None = None,
     checkpoint_seconds: float = 60,
     progress: bool = True,
+    mesh: MeshLike = None,
+    accumulate: int = 1,
+    remat: bool = False,
 ) -> Posterior:
     """Fit a posterior by minimising `mean NLL + (KL or -log prior) / N`. The one given is kept.
 
@@ -62,6 +72,10 @@ def fit(
         checkpoint: A file, written every `checkpoint_seconds` and at the end. If it exists, the
             run resumes from it, to the result that it would have had.
         progress: Show a bar on standard error, if that is a terminal.
+        mesh: Such as "data=2,model=2": `data` spreads members, chains or rows, and `model` the
+            weights. By default the devices that the model was placed on, or else all.
+        accumulate: Take each batch in at least this many parts, one after another, to save memory.
+        remat: Compute each block's activations again for the gradient, instead of keeping them.
 
     Example:
         >>> import bayes_uq as bq
@@ -84,16 +98,20 @@ def fit(
     batches, held_out = batched(data), None if validation is None else batched(validation)
     steps = method.steps(steps if epochs is None else batches.steps_in(epochs))
     size = batches.size if size is None else size
-    problem, state = init(posterior, loss, size=size, steps=steps, key=key, optimizer=optimizer)
+    options: Any = {"optimizer": optimizer, "mesh": mesh, "accumulate": accumulate, "remat": remat}
+    problem, state = init(posterior, loss, size=size, steps=steps, key=key, **options)
     saved = None if checkpoint is None else Checkpoint(checkpoint, problem, state, batches)
     # Steps overwrite the state in place, so it must share no array with the user's model.
-    state = jax.device_put(state, may_alias=False) if saved is None else saved.resume(state)
+    if saved is not None:
+        state = problem.spread(saved.resume(state), put)
+    elif problem.mesh is None:  # spreading has copied it
+        state = jax.device_put(state, may_alias=False)
     done, every = int(state.step), report_every or max(steps // 10, 1)
     run = _runner(problem, state, batches)
     total, since, saved_at, shown = 0.0, done, time.monotonic(), ""
     console = Console(stderr=True)
     columns = *Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("{task.fields[s]}")
-    hidden = not (progress and console.is_terminal)
+    hidden = not (progress and console.is_terminal and is_first())
     with Progress(*columns, console=console, disable=hidden, redirect_stdout=False) as bar:
         task = bar.add_task("Fitting", total=steps, completed=done, s="")
         while done < steps:
@@ -111,10 +129,11 @@ def fit(
                     report({"step": done} | figures)
                 total, since = 0.0, done
             bar.update(task, completed=done, s=f"loss {losses / (done - before):.4g}{shown}")
-            if saved and (done == steps or time.monotonic() - saved_at >= checkpoint_seconds):
+            due = done == steps or time.monotonic() - saved_at >= checkpoint_seconds
+            if saved and on_first(partial(bool, due)):  # clocks differ, and all must take part
                 saved.write(state)
                 saved_at = time.monotonic()
-    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state.trainable)):
+    if not all(_finite(leaf) for leaf in jax.tree.leaves(state.trainable)):
         raise _not_finite(done)
     fitted = finish(problem, state, batches)
     return replace(fitted, likelihood=next_token()) if narrow else fitted
@@ -124,12 +143,21 @@ def _runner(
     problem: Problem, state: State, batches: Arrays | Stream
 ) -> Callable[[State, int, int], tuple[State, float]]:
     """`run(state, done, limit)` takes from 1 to `limit` steps, and sums their losses."""
-    method = problem.posterior.method
+    method, unchecked = problem.posterior.method, True
+
+    def one_step(state: State, batch: PyTree, axis: int | None) -> tuple[State, float]:
+        nonlocal unchecked
+        arguments = problem, state, problem.deal(batch, axis, put), axis
+        if unchecked:
+            check_program(partial(_one_step.lower, *arguments), "A training step", _REMEDY)
+        unchecked = False
+        return _one_step(*arguments)
+
     if isinstance(batches, Stream):
         if method.bagging:
             raise InputError("Bagging resamples rows, so give the data as (inputs, targets).")
         stream = islice(batches.forever(), int(state.step), None)
-        return lambda state, *_: _one_step(problem, state, next(stream), None)
+        return lambda state, *_: one_step(state, next(stream), None)
 
     seeds = np.asarray(jax.random.key_data(state.key.reshape(-1))).tolist()
 
@@ -139,10 +167,10 @@ def _runner(
 
     # Out of a loop, XLA would hoist float32 copies of a large model's frozen weights.
     if sum(weight.size for weight in problem.posterior.shared.values()) >= LARGE_MODEL:
-        return lambda state, done, _: _one_step(
-            problem, state, select_rows(batches.data, indices(done, 1)[0]), 0
+        return lambda state, done, _: one_step(
+            state, select_rows(batches.data, indices(done, 1)[0]), 0
         )
-    data = jax.device_put(batches.data)
+    data = put(batches.data, problem.mesh)
 
     def run(state: State, done: int, limit: int) -> tuple[State, float]:
         return _many_steps(problem, state, data, indices(done, CHUNK), min(limit, CHUNK))
@@ -186,6 +214,10 @@ def _validate(problem: Problem, state: State, batches: Arrays | Stream) -> float
 @jax.jit
 def _centre_nll(problem: Problem, posterior: Posterior, batch: PyTree) -> Float[Array, ""]:
     return problem.score(posterior.module(), batch, posterior.shared | posterior.centre)
+
+
+def _finite(array: Array) -> bool:
+    return bool((np if array.is_fully_addressable else jnp).isfinite(array).all())  # jnp compiles
 
 
 def _not_finite(step: int) -> InputError:

@@ -70,9 +70,9 @@ class IVON(MeanField):
         mean, std = state.trainable, self._std(problem, state)
         noise = normal_like(key, mean)
         drawn = {name: mean[name] + std[name] * noise[name] for name in mean}
-        (loss, buffers), gradient = jax.value_and_grad(
-            lambda weights: problem.nll(state.buffers | weights, batch), has_aux=True
-        )(drawn)
+        (loss, buffers), gradient = problem.gradient(
+            lambda weights, part: problem.nll(state.buffers | weights, part), drawn, batch
+        )
         rate = 1 - self.hessian_decay if self.hessian_decay else 8 / max(problem.steps, 800)
         centres = self.prior_mean(problem.posterior)
         momentum, precision, direction = {}, {}, {}

@@ -15,6 +15,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from bayes_uq.devices.mesh import to_host
 from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import Weights
 from bayes_uq.layers.sampling import normal_like
@@ -125,8 +126,8 @@ class Laplace(WeightGaussian):
         # Weights that were trained elsewhere have not moved here. A prior centred on them would
         # have the most evidence with no width at all, so theirs is centred on zero.
         centres, distance = self.prior_mean(posterior), 0.0
-        for name, weight in jax.device_get(mean).items():
-            offset = weight - np.asarray(centres[name], np.float32)
+        for name, weight in to_host(mean).items():
+            offset = weight - np.asarray(to_host(centres[name]), np.float32)
             distance += float(np.sum(np.square(offset if offset.any() else weight)))
         spectra = zip(*map(factors.spectrum, blocks.values()), strict=True)
         values, counts = (np.concatenate(parts) for parts in spectra)

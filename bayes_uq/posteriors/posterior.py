@@ -7,12 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
+from bayes_uq.devices.mesh import DATA, MeshLike, along, constrain, make_mesh, mesh_of
 from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import Graph, Weights, split
 from bayes_uq.layers.product import use_product
 from bayes_uq.layers.select import Paths
+from bayes_uq.layers.sharding import shard
 from bayes_uq.posteriors.likelihoods import Likelihood, run_model
 from bayes_uq.posteriors.method import Method
 
@@ -90,6 +93,13 @@ class Posterior:
             params=self.params if params is None else params,
         )
 
+    def on(self, mesh: Mesh | None) -> "Posterior":
+        """A copy on a mesh, with its weights split over `model`."""
+        if mesh is None:
+            return self
+        shared, params = shard((self.shared, self.params), self.graph.outline(), mesh)
+        return replace(self, shared=shared, params=params)
+
     def diagnostics(self) -> dict[str, float]:
         """The method's own figures on how well it was fitted, such as R-hat."""
         return self.method.diagnostics(self.params)
@@ -145,6 +155,7 @@ def predict(
     *inputs: Any,
     key: PRNGKeyArray,
     members: int | None = None,
+    mesh: MeshLike = None,
     **options: Any,
 ) -> PyTree:
     """Every member's output, stacked on a new first axis.
@@ -152,11 +163,14 @@ def predict(
     One key gives the same members for any input, batch size and number of members. Layers below
     the first wrapped one run once. `members` defaults to all of an ensemble's, and otherwise to 8.
     Inputs and keyword options go to the model; those that are not arrays are compile-time values.
+    It runs on the devices that hold the weights, unless a `mesh` such as "data=2,model=2" is given.
     """
+    posterior = posterior if mesh is None else posterior.on(make_mesh(mesh))
     leaves, layout = jax.tree.flatten((inputs, options))
     arrays = [leaf if hasattr(leaf, "shape") else None for leaf in leaves]
     constants = tuple(None if hasattr(leaf, "shape") else leaf for leaf in leaves)
-    return _predict(posterior, posterior.draw_members(key, members), arrays, layout, constants)
+    drawn, mesh = posterior.draw_members(key, members), mesh_of(posterior.shared)
+    return _predict(posterior, drawn, arrays, layout, constants, mesh)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -164,10 +178,19 @@ def _draw_members(method: Method, members: int, params: PyTree, key: PRNGKeyArra
     return jax.vmap(partial(method.draw, params, key))(jnp.arange(members))
 
 
-@partial(jax.jit, static_argnums=(3, 4))
+@partial(jax.jit, static_argnums=(3, 4, 5))
 def _predict(
-    posterior: Posterior, members: Weights, arrays: list, layout: Any, constants: tuple
+    posterior: Posterior,
+    members: Weights,
+    arrays: list,
+    layout: Any,
+    constants: tuple,
+    mesh: Mesh | None,
 ) -> PyTree:
+    if mesh is not None:  # `data` spreads the members if it can, and else the rows
+        members = shard(members, posterior.graph.outline(), mesh, stacked=True, place=constrain)
+        if not along(mesh, DATA, len(jax.tree.leaves(members)[0])):
+            arrays = constrain(arrays, mesh, data=0)
     leaves = [c if a is None else a for a, c in zip(arrays, constants, strict=True)]
     inputs, options = layout.unflatten(leaves)
     return jax.vmap(lambda member: posterior.apply(member, *inputs, **options))(members)

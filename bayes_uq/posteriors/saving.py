@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ import safetensors.numpy
 from flax import nnx, traverse_util
 from safetensors import SafetensorError, safe_open
 
+from bayes_uq.devices.hosts import on_first
+from bayes_uq.devices.mesh import to_host
 from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import Weights
 from bayes_uq.posteriors.posterior import Posterior, wrap
@@ -74,8 +77,7 @@ def save_posterior(
     A reader finds the old posterior or the new, whenever the writer is killed. `metadata` is any
     JSON of yours, which `posterior_info` gives back.
     """
-    folder = Path(folder)
-    check_destination(folder)
+    on_first(partial(check_destination, folder))
     if type(posterior.method).__name__ != (method := encode(posterior.method))["type"]:
         raise InputError(f"{type(posterior.method).__name__} is not listed in saving.SETTINGS.")
     tree = {"shared": {name: posterior.shared[name] for name in posterior.own}}
@@ -97,6 +99,10 @@ def save_posterior(
         text = json.dumps(manifest, indent=2, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise InputError(f"The metadata must be plain JSON: {error}.") from None
+    on_first(partial(_write, Path(folder), weights, data, text))
+
+
+def _write(folder: Path, weights: str, data: bytes, text: str) -> None:
     with explain_write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         write_atomically(folder / weights, data)
@@ -179,7 +185,7 @@ def digest(arrays: Iterable[Any]) -> str:
     """SHA-256 of the arrays' contents."""
     total = hashlib.sha256()
     for array in arrays:
-        total.update(np.asarray(array).tobytes())
+        total.update(np.asarray(to_host(array)).tobytes())
     return total.hexdigest()
 
 
@@ -209,7 +215,7 @@ def decode(value: Any) -> Any:
 
 def to_bytes(arrays: Weights, metadata: dict[str, str] | None = None) -> bytes:
     """A safetensors file's contents."""
-    dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    dense = {name: np.asarray(to_host(array), order="C") for name, array in arrays.items()}
     return safetensors.numpy.save(dense, metadata)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from bayes_uq.devices.mesh import to_host
 from bayes_uq.errors import InputError
 from bayes_uq.layers.gp_heads import RandomFeatureHead
 from bayes_uq.layers.graph import Graph, Weights, join_path
@@ -126,7 +127,7 @@ class SNGP(WithGPHead):
         """One pass for the precision, on the final features. In float32 it would lose the ridge."""
         precision, rows = self.ridge * np.eye(self.features), 0
         for batch in batches:
-            features = np.asarray(_weighted_features(problem, posterior, batch), np.float64)
+            features = np.asarray(to_host(_weighted_features(problem, posterior, batch)), float)
             precision += features.T @ features
             rows += len(features)
         if not rows:

@@ -45,7 +45,7 @@ class SWAG(Subspace):
         return {
             name: mean
             + jnp.sqrt(params["variance"][name] / 2) * noise[name]
-            + jnp.tensordot(mix, params["deviations"][name], 1)
+            + jnp.tensordot(mix, params["deviations"][name], 1, precision="highest")
             for name, mean in params["mean"].items()
         }
 

@@ -14,6 +14,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import PRNGKeyArray, PyTree
 
+from bayes_uq.devices.mesh import to_host
 from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import variables
 from bayes_uq.posteriors.gaussians import MeanField, in_float32
@@ -65,9 +66,7 @@ class TFB(MeanField):
         mean, unit, ups = {}, {}, {}
         for name, a in posterior.centre.items():
             up = name[:-1] + "b"
-            mean[name], ups[up], unit[name] = _align(
-                np.asarray(a), np.asarray(posterior.shared[up])
-            )
+            mean[name], ups[up], unit[name] = _align(*to_host((a, posterior.shared[up])))
         if not any(std.any() for std in unit.values()):
             raise InputError(
                 "The adapters are untrained. Use bq.around(bq.load_peft(folder, model), bq.tfb())."

@@ -10,12 +10,15 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from bayes_uq.devices.mesh import DATA, MeshLike, along, constrain, localise, mesh_for
 from bayes_uq.errors import InputError
 from bayes_uq.layers.dropout import Noise
 from bayes_uq.layers.graph import Weights, split, variables
 from bayes_uq.layers.sampling import philox
+from bayes_uq.layers.sharding import shard
 from bayes_uq.posteriors.likelihoods import BY_NAME, Likelihood
 from bayes_uq.posteriors.posterior import Posterior
 
@@ -59,6 +62,7 @@ class Problem:
     Attributes:
         size: `N`, the number of examples, or of target tokens, in the training set.
         steps: How many steps will be taken.
+        mesh, accumulate, remat: See `fit`.
     """
 
     posterior: Posterior
@@ -66,6 +70,9 @@ class Problem:
     loss: Any = field(metadata={"static": True})
     steps: int = field(metadata={"static": True})
     optimizer: Any = field(default=None, metadata={"static": True})
+    mesh: Mesh | None = field(default=None, metadata={"static": True})
+    accumulate: int = field(default=1, metadata={"static": True})
+    remat: bool = field(default=False, metadata={"static": True})
 
     def model(self, weights: Weights) -> Any:
         """The model in training mode, with `weights` over the shared ones.
@@ -74,6 +81,7 @@ class Problem:
         """
         model = self.posterior.module(weights)
         modes = {"use_running_average": False} if self.posterior.method.updates_state else {}
+        modes |= {"remat": True} if self.remat else {}
         model.set_attributes(fitting=True, **modes, raise_if_not_found=False)
         return model
 
@@ -102,22 +110,64 @@ class Problem:
         centre = posterior.shared | posterior.centre if names else {}
         return {name: centre[name] for name in names}
 
+    def gradient(
+        self, objective: Callable[..., tuple[Array, Weights]], at: PyTree, batch: PyTree
+    ) -> tuple[tuple[Float[Array, ""], Weights], PyTree]:
+        """The value, buffers and gradient of `objective(at, batch)`, summed over parts of the batch.
+
+        Parts are weighted by their targets, so the sum is the whole batch's mean.
+        """
+        whole = partial(jax.value_and_grad(objective, has_aux=True), at)
+        if self.accumulate == 1:
+            return whole(batch)
+        rows = len(jax.tree.leaves(batch)[0])
+        count = next((n for n in range(self.accumulate, rows) if rows % n == 0), rows)
+        # Every count-th row, so that each part is spread over the devices as the batch is.
+        parts = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), batch)
+        targets = jnp.ones(count)
+        if isinstance(self.loss, Likelihood):
+            targets = jnp.maximum(jax.vmap(self.loss.count)(parts[1]), 1e-9)
+
+        def add(total: PyTree, item: tuple[PyTree, Array]) -> tuple[PyTree, Weights]:
+            (value, buffers), gradient = whole(item[0])
+            return optax.tree.add_scale(total, item[1], (value, gradient)), buffers
+
+        zero = jnp.float32(0), optax.tree.zeros_like(at)
+        (value, gradient), buffers = jax.lax.scan(add, zero, (parts, targets / targets.sum()))
+        return (value, jax.tree.map(lambda each: each[-1], buffers)), gradient
+
+    def spread(self, state: State, place: Callable[..., Array] = constrain) -> State:
+        """The state on the mesh, with its replicas over `data`."""
+        if self.mesh is None:
+            return state
+        model, stacked = self.posterior.graph.outline(), self.posterior.method.replicas is not None
+        return shard(state, model, self.mesh, stacked=stacked, place=place)
+
+    def deal(self, batch: PyTree, axis: int | None, place: Callable[..., Any] = constrain) -> Any:
+        """A batch on the mesh. `data` spreads the rows, unless it spreads the replicas."""
+        if self.mesh is None:
+            return batch
+        if (replicas := self.posterior.method.replicas) is None:
+            return place(batch, self.mesh, data=0)
+        rows = 0 if axis is None else 1
+        return place(batch, self.mesh, data=axis if along(self.mesh, DATA, replicas) else rows)
+
     def descend(
         self, state: State, batch: PyTree, key: PRNGKeyArray
     ) -> tuple[State, Float[Array, ""], PyTree]:
         """One step of the optimiser on the method's objective, with the loss and its gradient."""
 
-        def objective(trainable: PyTree) -> tuple[Array, Weights]:
+        def objective(trainable: PyTree, batch: PyTree) -> tuple[Array, Weights]:
             return self.posterior.method.objective(self, trainable, state, batch, key)
 
-        (loss, buffers), gradient = jax.value_and_grad(objective, has_aux=True)(state.trainable)
+        (loss, buffers), gradient = self.gradient(objective, state.trainable, batch)
         updates, optimizer = self.optimizer.transformation.update(
             gradient,
             state.optimizer,
             state.trainable,
             value=loss,
             grad=gradient,
-            value_fn=lambda trainable: objective(trainable)[0],
+            value_fn=lambda trainable: objective(trainable, batch)[0],
         )
         trainable = optax.apply_updates(state.trainable, updates)
         state = state._replace(trainable=trainable, optimizer=optimizer, buffers=buffers)
@@ -144,6 +194,9 @@ def init(
     steps: int,
     key: PRNGKeyArray,
     optimizer: optax.GradientTransformation | None = None,
+    mesh: MeshLike = None,
+    accumulate: int = 1,
+    remat: bool = False,
 ) -> tuple[Problem, State]:
     """Set up a training loop of your own; `fit` is the usual one.
 
@@ -151,6 +204,7 @@ def init(
         loss: A likelihood, or `loss(model, batch)` giving a batch's mean negative log-likelihood.
         size: How many of the things that this mean runs over are in the whole training set.
         steps: How many steps will be taken, which schedules and samplers need to know.
+        mesh, accumulate, remat: As in `fit`.
 
     Example:
         >>> import bayes_uq as bq
@@ -167,11 +221,16 @@ def init(
         raise InputError("Training takes a posterior. Make one with bq.wrap(model, method).")
     if not size > 0 or steps < 0:
         raise InputError(f"There is nothing to fit with {size} targets and {steps} steps.")
+    if not (isinstance(accumulate, int) and accumulate >= 1):
+        raise InputError(f"accumulate must be a whole number of at least 1, not {accumulate!r}.")
+    if remat and not any(hasattr(m, "remat") for _, m in nnx.iter_modules(posterior.module())):
+        raise InputError("remat is for this library's models. In your own, use nnx.remat.")
     loss = resolve_loss(loss)
     if isinstance(loss, Likelihood):
         new = {name: w for name, w in loss.initial().items() if name not in posterior.shared}
         posterior = replace(posterior.updated(shared=new), likelihood=loss)
-    problem = Problem(posterior, jnp.float32(size), loss, steps)
+    posterior = posterior.on(mesh := mesh_for(posterior.shared, mesh))
+    problem = Problem(posterior, jnp.float32(size), loss, steps, None, mesh, accumulate, remat)
     key = philox(key)
     chosen = posterior.method.optimizer(posterior, steps) if optimizer is None else optimizer
     trainable, _ = _start.eval_shape(problem, key, 0)
@@ -188,6 +247,7 @@ def step(problem: Problem, state: State, batch: PyTree) -> tuple[State, Float[Ar
 def finish(problem: Problem, state: State, batches: Iterable[PyTree] = ()) -> Posterior:
     """The fitted posterior. Methods that end with a pass over the data need its `batches`."""
     method = problem.posterior.method
+    problem, state = localise((problem, state))  # each process gets all the members
     key = jax.random.fold_in(state.key.reshape(-1)[0], problem.steps + 1)
     return method.finish(problem, method.collect(problem, state), batches, key)
 
@@ -203,8 +263,8 @@ def advance(
 
     if method.replicas is not None:
         update = jax.vmap(update, (REPLICA_AXES, batch_axis), (REPLICA_AXES, 0))
-    state, loss = update(state, batch)
-    return state._replace(step=state.step + 1), loss.mean()
+    state, loss = update(state, problem.deal(batch, batch_axis))
+    return problem.spread(state._replace(step=state.step + 1)), loss.mean()
 
 
 @jax.jit
@@ -222,8 +282,8 @@ def _first_state(problem: Problem, key: PRNGKeyArray) -> State:
 
     replicas = problem.posterior.method.replicas
     if replicas is None:
-        return first(jnp.int32(0))
-    return jax.vmap(first, out_axes=REPLICA_AXES)(jnp.arange(replicas))
+        return problem.spread(first(jnp.int32(0)))
+    return problem.spread(jax.vmap(first, out_axes=REPLICA_AXES)(jnp.arange(replicas)))
 
 
 def _identify(optimizer: optax.GradientTransformation, trainable: PyTree) -> Optimizer:
@@ -236,6 +296,8 @@ def _identify(optimizer: optax.GradientTransformation, trainable: PyTree) -> Opt
         update = partial(optimizer.update, value=value, grad=trainable, value_fn=optax.tree.sum)
         return optimizer.init(trainable), update(trainable, state, trainable)
 
+    # Without shardings, so that a run can resume on other devices.
+    trainable = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), trainable)
     state = jax.eval_shape(optimizer.init, trainable)
     text = jax.jit(program).lower(trainable, state, jnp.float32(0)).as_text()
     return Optimizer(hashlib.sha256(text.encode()).hexdigest(), optimizer)
