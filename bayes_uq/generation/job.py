@@ -163,7 +163,7 @@ class Job:
         return Span(np.array(self.slots, np.int32), visible)
 
     def run_ahead(self, want: Want) -> bool:
-        """Queue the token that the device is choosing, if it could be shared with no other strand."""
+        """Queue the token that the device is choosing, unless another strand might share it."""
         row, _, node, strand = want
         if strand.ended or strand.continuation.given is not None or len(node.strands) > 1:
             return False

@@ -13,7 +13,7 @@ from bayes_uq.errors import InputError
 
 
 class Footprint(NamedTuple):
-    """The bytes that a device needs for a cached token, and while computing one, for all members."""
+    """A device's bytes for a cached token, and while computing one, for all members."""
 
     slot: int
     step_token: int

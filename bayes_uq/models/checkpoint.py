@@ -20,8 +20,8 @@ from safetensors import SafetensorError, safe_open
 from bayes_uq.devices.memory import bytes_per_device, gigabytes, memory_in_use, memory_limit
 from bayes_uq.devices.mesh import put
 from bayes_uq.errors import InputError
+from bayes_uq.layers import sharding
 from bayes_uq.layers.graph import split
-from bayes_uq.layers.sharding import shard, split_axes
 from bayes_uq.models.hub import INDEX, WEIGHTS, find_folder
 
 M = TypeVar("M", bound=nnx.Module)
@@ -214,10 +214,10 @@ def fill(
         >>> fill(abstract, {"kernel": np.ones((2, 1))}.get, jnp.float32)(jnp.ones(2)).tolist()
         [2.0]
     """
-    (graph, shapes), axes = split(abstract_module), split_axes(abstract_module)
+    (graph, shapes), axes = split(abstract_module), sharding.split_axes(abstract_module)
     shapes = {path: each.update(dtype=dtype or each.dtype) for path, each in shapes.items()}  # type: ignore[attr-defined]
     mesh = mesh_for(bytes_per_device(shapes))
-    needed = bytes_per_device(shard(shapes, abstract_module, mesh))
+    needed = bytes_per_device(sharding.shard(shapes, abstract_module, mesh))
     if needed > (free := memory_limit() - memory_in_use()):
         raise InputError(
             f"The weights take {gigabytes(needed)} on each device, which has {gigabytes(free)} "

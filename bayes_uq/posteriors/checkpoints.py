@@ -63,7 +63,7 @@ class Checkpoint:
 
 
 def _given(data: PyTree) -> list[jax.Array]:
-    """The data's arrays, but for a decoder's `hidden` states, which other devices round otherwise."""
+    """The data's arrays, but for a decoder's `hidden` states, whose rounding varies."""
     leaves = jax.tree.leaves_with_path(data)
     return [leaf for path, leaf in leaves if jax.tree_util.GetAttrKey("hidden") not in path]
 

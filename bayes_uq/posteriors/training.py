@@ -113,7 +113,7 @@ class Problem:
     def gradient(
         self, objective: Callable[..., tuple[Array, Weights]], at: PyTree, batch: PyTree
     ) -> tuple[tuple[Float[Array, ""], Weights], PyTree]:
-        """The value, buffers and gradient of `objective(at, batch)`, summed over parts of the batch.
+        """The value, buffers and gradient of `objective(at, batch)`, summed over its parts.
 
         Parts are weighted by their targets, so the sum is the whole batch's mean.
         """
