@@ -56,7 +56,7 @@ def make_tools(
 def describe(model: Any, settings: Settings, plan: Plan | None, posterior: str | None) -> dict:
     """All that decides a run's results, as JSON. It checks each checkpoint without loading it."""
     described = {field.name: getattr(settings, field.name) for field in fields(settings)}
-    described |= _identify("model", model) | {"posterior": posterior}
+    described |= identify_model("model", model) | {"posterior": posterior}
     needs = plan.needs if plan else frozenset()
     for name, kind in (("nli", NLI), ("similarity", Similarity)):
         described[f"{name}_fingerprint"] = None
@@ -64,7 +64,7 @@ def describe(model: Any, settings: Settings, plan: Plan | None, posterior: str |
             kind.columns(checkpoint := open_checkpoint(described[name]))
             described[f"{name}_fingerprint"] = checkpoint.fingerprint
     for name in _SECOND_MODELS:
-        described |= _identify(name, described[name] if name in needs else None)
+        described |= identify_model(name, described[name] if name in needs else None)
     # A default and the same value spelled out are one setting.
     if plan is not None:
         described["scores"] = plan.scores
@@ -76,7 +76,8 @@ def describe(model: Any, settings: Settings, plan: Plan | None, posterior: str |
     return described | ({"own_scores_fingerprint": own} if own else {})
 
 
-def _identify(role: str, model: Any) -> dict[str, Any]:
+def identify_model(role: str, model: Any) -> dict[str, Any]:
+    """A model's name and fingerprint, or its server, under keys that begin with `role`."""
     fingerprint = None
     model = model.module() if isinstance(model, Posterior) else model
     if isinstance(model, str | PathLike):
