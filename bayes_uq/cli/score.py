@@ -50,11 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--top-p", type=float, metavar="P", help="sample from this much probability; default: 1")
     add("--seed", type=int, metavar="N", help=f"default: {default.seed}")
 
-    add = parser.add_argument_group("endpoint", "The key comes from OPENAI_API_KEY.").add_argument
-    add("--endpoint", metavar="URL", help="an OpenAI-compatible base URL; --model names its model")
-    add("--concurrency", type=int, metavar="N", help="requests in flight; default: 32")
-    add("--timeout", type=float, metavar="SECONDS", help="for each attempt; default: 120")
-    add("--reply-cache", metavar="DIR|off", help="keeps replies; default: in the user's cache")
+    add_endpoint_arguments(parser)
 
     add = parser.add_argument_group("meaning").add_argument
     add("--nli", metavar="ID_OR_DIR", help=f"compares answers; default: {default.nli}")
@@ -71,13 +67,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--surrogate-weight", type=float, metavar="W", help=f"default: {default.surrogate_weight}")
 
 
+def add_endpoint_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options that `chosen_model` reads."""
+    add = parser.add_argument_group("endpoint", "The key comes from OPENAI_API_KEY.").add_argument
+    add("--endpoint", metavar="URL", help="an OpenAI-compatible base URL; --model names its model")
+    add("--concurrency", type=int, metavar="N", help="requests in flight; default: 32")
+    add("--timeout", type=float, metavar="SECONDS", help="for each attempt; default: 120")
+    add("--reply-cache", metavar="DIR|off", help="keeps replies; default: in the user's cache")
+
+
 def run(arguments: argparse.Namespace) -> int:
     """Score the file. The status is 1 if a row was left without an answer."""
     given = {field.name: getattr(arguments, field.name) for field in fields(Settings)}
     if arguments.scores is not None:
         given["scores"] = [_load_score(name.strip()) for name in arguments.scores.split(",")]
-    model = _model(arguments, "model", "endpoint")
-    given["verifier"] = _model(arguments, "verifier", "verifier_endpoint")
+    model = chosen_model(arguments, "model", "endpoint")
+    given["verifier"] = chosen_model(arguments, "verifier", "verifier_endpoint")
     settings = Settings(**{name: value for name, value in given.items() if value is not None})
 
     from bayes_uq.api.files import score_file
@@ -110,7 +115,7 @@ def _load_score(name: str) -> Any:
     return found
 
 
-def _model(arguments: argparse.Namespace, role: str, served_at: str) -> Any:
+def chosen_model(arguments: argparse.Namespace, role: str, served_at: str) -> Any:
     """A local model's name, or an endpoint."""
     name, url = getattr(arguments, role), getattr(arguments, served_at)
     if url is None:
