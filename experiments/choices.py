@@ -23,7 +23,7 @@ from bayes_uq.posteriors.posterior import Posterior
 from bayes_uq.records.examples import read_examples
 from experiments.runner import Experiment, arguments, read_jsonl
 
-METHODS = ("lora", "variational", "mc_dropout", "laplace")
+METHODS = ("lora", "laplace", "variational", "swag")
 SEEDS = 3
 ROWS_AT_ONCE = 4
 
@@ -33,7 +33,8 @@ def predict(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The log of the members' mean probabilities, and the labels.
 
-    These are what `score` gives, but packed rows need not pass the frozen layers again.
+    Unlike `score`, packed rows need not pass the frozen layers again. The results are the same,
+    except that Laplace is linearised in the choices' logits here, and in the tokens' there.
     """
     rows, key = len(data.targets), jax.random.key(seed)
     whole = np.arange(rows + -rows % ROWS_AT_ONCE) % rows  # a short batch would compile again
@@ -90,7 +91,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--rows", type=int, default=500, help="of the training set")
     parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--members", type=int, default=4)
+    parser.add_argument("--members", type=int, default=8)
     parser.add_argument("--dev", action="store_true", help="measure on the validation rows")
     options = parser.parse_args()
     if options.data is None:
@@ -116,14 +117,14 @@ def main() -> None:
         held_out, began = packed("dev" if options.dev else "test"), time.process_time()
         posterior, members = fitted(method, seed), 1 if method == "lora" else options.members
         log_p, labels = predict(posterior, held_out, seed, members)
-        cell: dict[str, Any] = {"plain": figures(log_p, labels)}
+        cell: dict[str, Any] = {"plain": figures(log_p, labels)} | posterior.diagnostics()
         if method == "lora" and not options.dev:
             cell["temperature"] = temperature(*predict(posterior, packed("dev"), seed, members))
             cell["scaled"] = figures(log_softmax(log_p / cell["temperature"], 1), labels)
         return cell | {"cpu_seconds": round(time.process_time() - began, 1)}
 
-    for number in range(SEEDS):
-        for method in METHODS:
+    for method in METHODS:
+        for number in range(SEEDS):
             experiment.measure(f"{method}/{number}", measure, method, options.seed + number)
     report(experiment)
 

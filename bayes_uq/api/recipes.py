@@ -21,11 +21,16 @@ RECIPES: dict[str, dict[str, Any]] = {
     "deep_ensemble": {},
     "batch_ensemble": {},
     "variational": {},
-    "mcmc": {},
+    "mcmc": {"descent": 0.75, "temperature": 0.01},
     "laplace": {},
     "swag": {},
     "deep_gp": {},
     "sngp": {},
+}
+# And on one kind of rows. All were chosen on validation rows; see docs/fine_tuning.md.
+BY_KIND: dict[tuple[str, Kind], dict[str, Any]] = {
+    ("variational", "answers"): {"kl_weight": 0.01, "prior_std": 0.05},
+    ("laplace", "choices"): {"tolerance": 0.3},
 }
 FOR_CLASSIFIERS = ("deep_gp", "sngp")
 LEARNING_RATES = {"answers": 5e-3, "choices": 3e-3, "labels": 1e-3}
@@ -102,7 +107,7 @@ class Training:
         if not classifier and (self.method in FOR_CLASSIFIERS or not self.layers):
             subject = self.method if self.layers else "Training no layers"
             raise InputError(f"{subject} is for a classifier, on rows of 'text' and 'label'.")
-        arguments = dict(RECIPES[self.method])
+        arguments = RECIPES[self.method] | BY_KIND.get((self.method, kind), {})
         if self.members is not None:
             arguments[_MEMBERS[self.method]] = self.members
         if self.method == "mcmc":
