@@ -34,6 +34,7 @@ class GPHead(nnx.Module):
         centre, variance = x.mean(0), x.var(0)
         variance = variance if by_column else jnp.full_like(variance, variance.mean())
         constant = (x == x[0]).all(0) if by_column else (x == x[0]).all()
+        constant |= variance == 0  # the squares of tiny values underflow
         self.centre[...], self.scale[...] = centre, jnp.where(constant, 1, jnp.sqrt(variance))
         self.adapted[...] = True
 
