@@ -1,24 +1,29 @@
 """Which score finds wrong answers, on five question sets, and how much a calibration adds.
 
-The scored rows are kept under `--work`, so a stopped run loses one row at most. A table is written
-only once all of its cells are known.
+Each split's first rows are used. They are scored into `--work`, so a stopped run loses little, and
+a run with more rows (and `--redo .`) scores only the new ones.
 """
 
 import argparse
 import json
-from collections import deque
+from collections.abc import Sequence
 from functools import cache
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import bayes_uq as bq
 from bayes_uq.api.files import score_file
+from bayes_uq.evaluation import bootstrap
 from bayes_uq.evaluation.calibration import NAME, Calibration
 from bayes_uq.evaluation.comparison import Evaluation
 from bayes_uq.evaluation.metrics import as_confidence, ece
+from bayes_uq.records.rows import Row
 from bayes_uq.scoring.settings import DEFAULT_MODEL, Settings
-from experiments.runner import Experiment, arguments, read_jsonl
+from bayes_uq.scoring.table import DEFAULTS
+from experiments.runner import Experiment, arguments
 
 # The rows that fit the calibration, and those that test it. Without the former it is cross-fitted.
 SETS = {
@@ -28,11 +33,12 @@ SETS = {
     "squad2": (None, "dev"),
     "xquad_de": (None, "test"),
 }
-COSTLY_SETS = ("sciq", "triviaqa")
+SOURCE = "sciq"  # of the calibration that is carried over, and the large model's set
+COSTLY_SETS = ("sciq", "webquestions")
 # Those that LM-Polygraph has too, here as this library computes them for the same answers.
 SHARED = (
     *("sequence_nll", "perplexity", "mean_token_entropy", "negative_pmi"),
-    *("negative_conditional_pmi", "token_sar", "p_false", "predictive_entropy"),
+    *("negative_conditional_pmi", "p_false", "predictive_entropy"),
     *("length_normalised_entropy", "semantic_entropy", "discrete_semantic_entropy"),
     *("cocoa_nll", "cocoa_mean_nll", "cocoa_entropy", "lexical_distance", "eigenscore"),
     *("num_semantic_sets", "soft_kernel_entropy", "semantic_sparsity"),
@@ -45,126 +51,248 @@ SHARED = (
 SCORES = (
     *SHARED,
     *("mismatch_rate", "self_inconsistency", "observed_inconsistency"),
-    *("answer_degree", "answer_degree_jaccard"),
+    *("answer_degree", "answer_degree_contradiction", "answer_degree_jaccard"),
+    *("answer_eccentricity", "kernel_entropy", "num_meanings", "distinct_share"),
 )
+COSTLY = (
+    *("token_sar", "ccp_complement", "p_false_with_samples", "self_reflection_doubt"),
+    *("stated_doubt", "sac3_self", "total", "aleatoric", "epistemic"),
+)
+# What a calibration learns from.
+INPUTS = {
+    "all": SCORES,
+    "default": tuple(name for name in DEFAULTS if name in SCORES),
+    "free": ("sequence_nll", "perplexity", "mean_token_entropy"),
+}
 
 
 class Benchmark:
-    """Each method measures one cell."""
+    """Each public method measures one cell."""
 
     def __init__(self, options: argparse.Namespace) -> None:
-        self.options = options
-        self.calibration = cache(self._calibration)
-
-    def scored(self, name: str, split: str, kind: str = "main") -> Path:
-        """The file of a split's first rows, scored as that kind of run scores them."""
-        options = self.options
-        rows, model, scores = {
-            "main": (options.rows, options.model, SCORES),
-            "costly": (options.costly_rows, options.model, "all"),
-            "large": (options.rows, options.large_model, None),
-        }[kind]
-        options.work.mkdir(parents=True, exist_ok=True)
-        source, out = (options.work / f"{name}-{split}-{kind}{s}.jsonl" for s in ("-rows", ""))
-        chosen = read_jsonl(options.data / name / f"{split}.jsonl")[:rows]
-        source.write_text("".join(f"{json.dumps(row)}\n" for row in chosen))
-        settings = Settings(scores=scores, seed=options.seed, nli=options.nli, nli_input="answers")
-        posterior = "dropout" if kind == "costly" else None
-        with score_file(source, settings, model=model, posterior=posterior, out=out) as run:
-            deque(run.records, maxlen=0)
-        return out
-
-    def _calibration(self, name: str) -> Calibration:
-        fit, test = SETS[name]
-        return bq.calibrate(self.scored(name, fit or test), gather="none", seed=self.options.seed)
+        self._options = options
+        self._scored, self._calibration = cache(self._score_split), cache(self._calibrate)
 
     def main(self, name: str) -> dict:
         fit, test = SETS[name]
-        calibration = self.calibration(name)
-        if fit is None:  # its folds keep each passage's questions together
-            return figures(calibration.evaluation)
-        return figures(bq.evaluate(self.scored(name, test), calibration=calibration))
+        found = {}
+        for inputs in INPUTS:
+            calibration = self._calibration(name, inputs)
+            if fit is None:  # its folds keep each passage's questions together
+                found[inputs] = calibration.evaluation.marked.scores[NAME]
+            else:
+                applied = map(calibration.apply, self._scored(name, test))
+                found[inputs] = np.array([record["scores"][NAME] for record in applied], float)
+        records = [
+            record | {"scores": record["scores"] | {k: p[n] for k, p in found.items()}}
+            for n, record in enumerate(self._scored(name, test))
+        ]
+        return figures(bq.evaluate(records), calibrated=list(INPUTS))
 
-    def carried(self, source: str, name: str) -> dict:
-        scored = self.scored(name, SETS[name][1])
-        entry = bq.evaluate(scored, calibration=self.calibration(source))["scores"][NAME]
+    def carried(self, name: str) -> dict:
+        scored, calibration = self._scored(name, SETS[name][1]), self._calibration(SOURCE, "all")
+        entry = bq.evaluate(scored, calibration=calibration)["scores"][NAME]
         return {metric: entry[metric] for metric in ("auroc", "ece")}
 
-    def other(self, name: str, kind: str) -> dict:
-        return figures(bq.evaluate(self.scored(name, SETS[name][1], kind)))
+    def costly(self, name: str) -> dict:
+        records = self._scored(name, SETS[name][1])[: self._options.costly_rows]
+        more = self._add(records, f"{name}-costly", posterior="dropout", scores=COSTLY)
+        return figures(bq.evaluate(more, scores=[*INPUTS["free"], "semantic_entropy", *COSTLY]))
+
+    def surrogate(self) -> dict:
+        """With the large model's likelihood of the small model's answers as one more score."""
+        asked = {"scores": "surrogate_nll", "surrogate": self._options.large_model}
+        fit, test = (
+            self._add(self._scored(SOURCE, split), f"{SOURCE}-{split}-surrogate", **asked)
+            for split in SETS[SOURCE]
+        )
+        calibration = bq.calibrate(fit, scores=[*INPUTS["free"], "surrogate_nll"])
+        return figures(bq.evaluate(test, calibration=calibration), calibrated=[NAME])
+
+    def large(self) -> dict:
+        options, split = self._options, SETS[SOURCE][1]
+        source, name = options.data / SOURCE / f"{split}.jsonl", f"{SOURCE}-{split}-large"
+        return figures(bq.evaluate(self._score(source, name, options.large_rows, large=True)))
+
+    def _calibrate(self, name: str, inputs: str) -> Calibration:
+        fit, test = SETS[name]
+        scored = self._scored(name, fit or test)
+        return bq.calibrate(scored, scores=INPUTS[inputs], seed=self._options.seed)
+
+    def _score_split(self, name: str, split: str) -> list[Row]:
+        options, fit = self._options, SETS[name][0]
+        rows = {None: options.passage_rows, split: options.fit_rows}.get(fit, options.rows)
+        source = options.data / name / f"{split}.jsonl"
+        # NLI pairs leave the question out, as in LM-Polygraph.
+        return self._score(source, f"{name}-{split}-main", rows, scores=SCORES, nli_input="answers")
+
+    def _add(self, records: list[Row], name: str, **asked: Any) -> list[Row]:
+        """The records with more scores of the same answers and samples."""
+        name = f"{name}-{len(records)}"
+        source = self._options.work / f"{name}-rows.jsonl"
+        kept = ("id", "question", "answer", "samples", "truncated")
+        rows = ({key: record[key] for key in kept if key in record} for record in records)
+        source.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        pairs = zip(records, self._score(source, name, len(records), **asked), strict=True)
+        return [old | {"scores": new["scores"] | old["scores"]} for old, new in pairs]
+
+    def _score(
+        self,
+        source: Path,
+        name: str,
+        rows: int,
+        *,
+        large: bool = False,
+        posterior: str | None = None,
+        **asked: Any,
+    ) -> list[Row]:
+        options = self._options
+        model, out = options.large_model if large else options.model, options.work / f"{name}.jsonl"
+        settings = Settings(seed=options.seed, nli=options.nli, **asked)
+        with score_file(source, settings, model=model, posterior=posterior, out=out) as run:
+            return list(islice(run.records, rows))
 
 
-def figures(evaluation: Evaluation) -> dict:
+def figures(evaluation: Evaluation, calibrated: Sequence[str] = ()) -> dict:
     """What the tables need. The rows' probabilities and marks are for the pooled ECE."""
     entries, marked = evaluation["scores"], evaluation.marked
+    # A score that is constant on a set is no better than chance there.
+    aurocs = {name: 0.5 if e["auroc"] is None else e["auroc"] for name, e in entries.items()}
     found = {
-        "accuracy": evaluation["accuracy"],
-        "auroc": {name: entry["auroc"] for name, entry in entries.items()},
+        **{key: evaluation[key] for key in ("rows", "accuracy")},
+        "auroc": {name: round(value, 4) for name, value in aurocs.items()},
+        "margin": np.median([np.ptp(e["intervals"].get("auroc", 0)) / 2 for e in entries.values()]),
         "cost": {name: entry["cost"] for name, entry in entries.items()},
     }
-    if NAME in entries:
-        known = ~np.isnan(marked.scores[NAME])
-        found["probabilities"] = " ".join(f"{p:.4f}" for p in marked.scores[NAME][known])
-        found["correct"] = "".join(map(str, marked.correct[known].astype(int)))
+    if calibrated:
+        rankings = {n: bootstrap.ranking(u, marked.correct) for n, u in marked.scores.items()}
+        drawn = bootstrap.deviations(rankings, marked.groups, seed=0)
+        found["correct"] = "".join(map(str, marked.correct.astype(int)))
+        found["calibrated"] = {
+            name: {
+                "probabilities": " ".join(f"{p:.4f}" for p in marked.scores[name]),
+                "gain_error": {
+                    other: round(np.nanstd(drawn[name]["auroc"] - drawn[other]["auroc"]), 4)
+                    for other in SHARED
+                },
+            }
+            for name in calibrated
+        }
     return found
 
 
 def ranking(experiment: Experiment, table: str, cells: dict[str, str]) -> None:
-    """Each score's AUROC on each set, the best mean first."""
+    """Each score's AUROC on each set, the best mean first. It waits for all of its cells."""
     if not all(cell in experiment.cells for cell in cells.values()):
         return
     found = [experiment.cells[cell] for cell in cells.values()]
-    # A score that is constant on a set is no better than chance there.
-    aurocs = {n: [0.5 if f["auroc"][n] is None else f["auroc"][n] for f in found] for n in found[0]["auroc"]}
-    rows = [
-        [f"`{name}`", found[0]["cost"][name], *(f"{x:.3f}" for x in [*values, np.mean(values)])]
-        for name, values in sorted(aurocs.items(), key=lambda item: -np.mean(item[1]))
+    aurocs = {name: [f["auroc"][name] for f in found] for name in found[0]["auroc"]}
+    rows = []
+    for name, values in sorted(aurocs.items(), key=lambda item: -np.mean(item[1])):
+        label = f"**`{NAME}`** from {name} scores" if name in INPUTS else f"`{name}`"
+        shown = (f"{value:.3f}" for value in [*values, np.mean(values)])
+        rows.append([label + " *" * (name in INPUTS["default"]), found[0]["cost"][name], *shown])
+    rows += [
+        [title, "", *(form.format(f[key]) for f in found), ""]
+        for title, key, form in [
+            ("typical 95% interval", "margin", "±{:.2f}"),
+            ("right answers", "accuracy", "{:.0%}"),
+            ("rows", "rows", "{}"),
+        ]
     ]
-    rows.append(["accuracy", "", *(f"{f['accuracy']:.0%}" for f in found), ""])
-    experiment.table(table, ["score", "cost", *cells, "mean"], rows)
+    width = None if len(cells) > 1 else -1  # one set needs no mean
+    experiment.table(table, ["score", "cost", *cells, "mean"][:width], [r[:width] for r in rows])
 
 
-def calibration_table(experiment: Experiment, source: str) -> None:
-    """`error_probability` against the best single score of each set, picked with hindsight."""
-    cells, rows, gains, pooled = experiment.cells, [], [], ([], [])
-    if not all(name in cells and (name == source or f"{source} on {name}" in cells) for name in SETS):
+def gain(cells: Sequence[dict], name: str, rivals: Sequence[str]) -> str:
+    """The mean lead in AUROC over each cell's rival, with its paired 95% interval."""
+    pairs = list(zip(cells, rivals, strict=True))
+    lead = np.mean([cell["auroc"][name] - cell["auroc"][rival] for cell, rival in pairs])
+    errors = [cell["calibrated"][name]["gain_error"][rival] for cell, rival in pairs]
+    return f"{lead:+.3f} ± {1.96 * np.linalg.norm(errors) / len(errors):.3f}"
+
+
+def best_shared(cells: Sequence[dict]) -> str:
+    """The score that LM-Polygraph has too with the best mean AUROC, picked with hindsight."""
+    return max(SHARED, key=lambda score: sum(cell["auroc"][score] for cell in cells))
+
+
+def pooled_ece(cells: Sequence[dict], name: str) -> list[str]:
+    """The ECE of all their rows, and the mean ECE that exactly right probabilities would show."""
+    stated = " ".join(cell["calibrated"][name]["probabilities"] for cell in cells).split()
+    confidence = as_confidence(np.array(stated, float))
+    correct = [int(mark) for cell in cells for mark in cell["correct"]]
+    ideal = np.random.default_rng(0).random((200, len(correct))) < confidence
+    floor = np.mean([ece(confidence, marks) for marks in ideal])
+    return [f"{ece(confidence, correct):.3f}", f"{floor:.3f}"]
+
+
+def calibration_tables(experiment: Experiment) -> None:
+    """`error_probability` against the best single score, over all sets and on each."""
+    cells, judged = experiment.cells, ["gain in AUROC", "ECE", "ECE of noise alone"]
+    if not all(name in cells for name in SETS):
         return
-    for name in SETS:
-        aurocs, carried = cells[name]["auroc"], cells.get(f"{source} on {name}")
-        best = max(SHARED, key=lambda score: aurocs[score] or 0)
-        confidence = as_confidence(np.array(cells[name]["probabilities"].split(), float))
-        correct = [*map(int, cells[name]["correct"])]
-        pooled[0].extend(confidence)
-        pooled[1].extend(correct)
-        gains.append(aurocs[NAME] - aurocs[best])
-        own = f"{aurocs[NAME]:.3f}", f"{gains[-1]:+.3f}", f"{ece(confidence, correct):.3f}"
-        moved = "{auroc:.3f}, {ece:.3f}".format(**carried) if carried else ""
-        rows.append([name, f"`{best}` {aurocs[best]:.3f}", *own, moved])
-    rows.append(["mean; pooled", "", "", f"{np.mean(gains):+.3f}", f"{ece(*pooled):.3f}", ""])
-    header = ["set", "best single score", f"`{NAME}`", "gain", "ECE", f"AUROC, ECE if fitted on {source}"]
+    found = [cells[name] for name in SETS]
+    best, each = best_shared(found), [best_shared([cell]) for cell in found]
+    rows = [
+        [k, gain(found, k, [best] * len(found)), gain(found, k, each), *pooled_ece(found, k)]
+        for k in INPUTS
+    ]
+    header = ["scores given", f"gain over `{best}`", "over each set's best", *judged[1:]]
     experiment.table("benchmark_calibration", header, rows)
+
+    rows = []
+    for name, cell, rival in zip(SETS, found, each, strict=True):
+        carried = cells.get(f"{SOURCE} on {name}")
+        own = f"{cell['auroc']['all']:.3f}", pooled_ece([cell], "all")[0]
+        moved = [f"{carried[metric]:.3f}" if carried else "" for metric in ("auroc", "ece")]
+        rows.append([name, f"`{rival}` {cell['auroc'][rival]:.3f}", *own, *moved])
+    header = [
+        "set",
+        "its best score",
+        "AUROC",
+        "ECE",
+        f"AUROC, fitted on {SOURCE}",
+        "ECE, likewise",
+    ]
+    experiment.table("benchmark_sets", header, rows)
+
+    if cell := cells.get("surrogate"):
+        rival = best_shared([cell])
+        aurocs = (f"{cell['auroc'][name]:.3f}" for name in (rival, "surrogate_nll", NAME))
+        row = [*aurocs, gain([cell], NAME, [rival]), *pooled_ece([cell], NAME)]
+        header = [f"`{rival}`", "`surrogate_nll`", f"`{NAME}`", *judged]
+        experiment.table("benchmark_surrogate", header, [row])
 
 
 def main(options: argparse.Namespace) -> None:
-    experiment, benchmark, source = Experiment("benchmark", options), Benchmark(options), "sciq"
+    options.work.mkdir(parents=True, exist_ok=True)
+    experiment, benchmark = Experiment("benchmark", options), Benchmark(options)
     for name in SETS:
         experiment.measure(name, benchmark.main, name)
-        if name != source:
-            experiment.measure(f"{source} on {name}", benchmark.carried, source, name)
+        if name != SOURCE:
+            experiment.measure(f"{SOURCE} on {name}", benchmark.carried, name)
+    for name in COSTLY_SETS:
+        experiment.measure(f"costly {name}", benchmark.costly, name)
+    experiment.measure("surrogate", benchmark.surrogate)
+    experiment.measure("large", benchmark.large)
+
     ranking(experiment, "benchmark", {name: name for name in SETS})
-    calibration_table(experiment, source)
-    for kind, names in {"costly": COSTLY_SETS, "large": [source]}.items():
-        for name in names:
-            experiment.measure(f"{kind} {name}", benchmark.other, name, kind)
-        ranking(experiment, f"benchmark_{kind}", {name: f"{kind} {name}" for name in names})
+    ranking(experiment, "benchmark_costly", {name: f"costly {name}" for name in COSTLY_SETS})
+    ranking(experiment, "benchmark_large", {SOURCE: "large"})
+    calibration_tables(experiment)
 
 
 if __name__ == "__main__":
     parser = arguments(__doc__)
-    parser.add_argument("--work", type=Path, required=True, help="a folder for the scored rows")
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--large-model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--nli", default=Settings.nli)
-    parser.add_argument("--rows", type=int, default=500, help="of each split")
-    parser.add_argument("--costly-rows", type=int, default=200, help="that get every score")
+    add = parser.add_argument
+    add("--work", type=Path, required=True, help="a folder for the scored rows")
+    add("--model", default=DEFAULT_MODEL)
+    add("--large-model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    add("--nli", default=Settings.nli)
+    add("--rows", type=int, default=500, help="test rows of each set without passages")
+    add("--fit-rows", type=int, default=500, help="of those sets, for the calibration")
+    add("--passage-rows", type=int, default=500, help="of each set with passages")
+    add("--costly-rows", type=int, default=200, help="that get the costly scores")
+    add("--large-rows", type=int, default=500, help="that the large model answers")
     main(parser.parse_args())
