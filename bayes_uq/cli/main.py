@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from bayes_uq.cli import calibrate, evaluate, fit, methods, score
+from bayes_uq.cli import audit, calibrate, clarify, evaluate, fit, methods, ood, score, select
 from bayes_uq.cli.devices import joined
 from bayes_uq.cli.terminal import report
 from bayes_uq.errors import InputError
@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=version("bayes-uq"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (score, evaluate, calibrate, fit, methods):
+    for command in (score, evaluate, calibrate, fit, ood, audit, select, clarify, methods):
         name, summary = command.__name__.rpartition(".")[2], command.__doc__
         subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.add_arguments(subparser)

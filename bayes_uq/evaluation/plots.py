@@ -7,6 +7,7 @@ from scipy.stats import binomtest
 
 from bayes_uq.errors import InputError
 from bayes_uq.evaluation import metrics
+from bayes_uq.evaluation.calibration import NAME
 from bayes_uq.evaluation.comparison import BINS, CALIBRATION, RANKING, Evaluation, standing
 from bayes_uq.evaluation.scored import Names, choose
 
@@ -52,7 +53,10 @@ def ranking_height(scores: int) -> float:
 def plot_risk_coverage(
     evaluation: Evaluation, scores: Names | None = None, *, ax: Axes | None = None
 ) -> Axes:
-    """The share of errors among the surest answers. By default, for the four best scores."""
+    """The share of errors among the surest answers. By default, for the four best scores.
+
+    An `error_probability` is always among them, since abstention goes by it.
+    """
     names, marked = _measured(evaluation, "aurc", scores), evaluation.marked
     ax, rows = _axes(ax), len(marked.correct)
     kept = np.unique(np.linspace(1, rows, 400).astype(int))
@@ -133,7 +137,10 @@ def _measured(
             if metric in CALIBRATION and not any(metric in entry for entry in entries.values())
             else f"There is nothing to plot. {evaluation['verdict']}"
         )
-    return names[:most] if scores is None else choose(scores, names)
+    if scores is not None:
+        return choose(scores, names)
+    shown = sorted(names, key=lambda name: name != NAME)[:most]
+    return [name for name in names if name in shown]
 
 
 def _axes(ax: Axes | None, height: float = 3.4) -> Axes:

@@ -79,7 +79,7 @@ def _figures(evaluation: Evaluation) -> dict[str, dict[str, str]]:
     )
     wanted: dict[str, tuple[Callable[..., Any], float]] = {
         "ranking": (plots.plot_ranking, height),
-        "risk": (plots.plot_risk_coverage, min(height, 4.8)),
+        "risk": (plots.plot_risk_coverage, min(height, 4.0)),
         "reliability": (plots.plot_reliability, 3.2),
         "decomposition": (partial(plots.plot_decomposition, semantic=semantic), 3.2),
     }

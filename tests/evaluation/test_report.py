@@ -62,6 +62,13 @@ def test_plots_draw_the_evaluation_s_numbers(made):
     assert len(dots[0].get_offsets()) == evaluation.marked.correct.sum()
 
 
+def test_the_risk_curves_keep_a_place_for_error_probability():
+    good = ({"correct": n < 20} | dict.fromkeys("abcd", n) for n in range(40))
+    evaluation = bq.evaluate([row | {"error_probability": row["a"] % 3 / 3} for row in good])
+    lines = bq.plot_risk_coverage(evaluation, ax=Figure().subplots()).lines
+    assert [line.get_label() for line in lines[:4]] == [*"abc", "error_probability"]
+
+
 def test_a_report_with_nothing_to_plot_says_why(tmp_path):
     evaluation = bq.evaluate([{"u": 1, "correct": True}], report=tmp_path / "r.html")
     page = (tmp_path / "r.html").read_text("utf-8")

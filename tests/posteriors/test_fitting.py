@@ -1,6 +1,7 @@
 import json
 from dataclasses import replace
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -22,10 +23,10 @@ PLAIN = bq.deep_ensemble(1, prior_std=1.0)
 
 
 def test_a_second_fit_traces_nothing_but_another_rate_is_obeyed():
-    traces = []
+    chex.clear_trace_counter()
 
+    @chex.assert_max_traces(n=2)  # once for each rate
     def loss(model, batch):
-        traces.append(1)
         return jnp.mean((model(batch[0]) - batch[1]) ** 2) / 2
 
     def run(rate):
@@ -33,7 +34,6 @@ def test_a_second_fit_traces_nothing_but_another_rate_is_obeyed():
 
     first = run(0.1)
     assert_array_equal(run(0.1), first)
-    assert len(traces) == 1
     assert_allclose(run(0.2), 2 * first, rtol=1e-6)
 
 
@@ -51,7 +51,7 @@ def test_a_killed_run_resumes_to_the_same_result(data, tmp_path):
         fit_line(method, data, report=die, **options)
     resumed = fit_line(method, data, report=lambda f: steps.append(f["step"]), **options)
     assert steps[0] == 12
-    jax.tree.map(assert_array_equal, resumed.params, whole.params)
+    chex.assert_trees_all_equal(resumed.params, whole.params, strict=True)
     with pytest.raises(bq.InputError, match="differs in key"):
         fit_line(method, data, key=jax.random.key(1), **options)
 
@@ -141,6 +141,15 @@ def test_default_chains_have_the_spread_of_a_mean_and_alike_draws_warn():
         fit_line(bq.mcmc(temperature=0), (X, 0 * Y))
 
 
+def test_chains_begin_where_the_descent_ends():
+    method = bq.mcmc("sgld", chains=2, draws=1, step_size=1e-9, descent=0.75)
+    posterior = fit_line(method, steps=8, optimizer=optax.sgd(0.1))
+    expected = np.zeros(2)
+    for _ in range(6):
+        expected -= 0.1 * (X.T @ (X @ expected - Y[:, 0]) + expected) / 3
+    assert_allclose(kernels(posterior)[0], expected, atol=1e-3)
+
+
 def test_swag_moments_survive_saving(tmp_path):
     moments = no_moments({"kernel": jnp.zeros((2, 1))}, 2)
     for iterate in ([[1.0], [2.0]], [[3.0], [6.0]]):
@@ -204,7 +213,7 @@ def test_lora_on_a_bfloat16_decoder_leaves_the_base_weights_alone():
     )
     assert reports[-1]["loss"] < reports[0]["loss"]
     assert len(posterior.params) == 14
-    assert {weight.dtype for weight in posterior.params.values()} == {np.dtype("float32")}
+    chex.assert_type([*posterior.params.values()], jnp.float32)
     assert posterior.shared["embed.tokens"] is model.embed.tokens.get_value()
     assert [*bq.wrap(model, bq.swag(on="head")).centre] == ["output.lm_head.kernel"]
 

@@ -1,5 +1,7 @@
 """Every method against its exact answer, and through the whole interface. A method adds rows."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import bayes_uq as bq
 from tests.posteriors.conjugate import COVARIANCE, KEY, MEAN, X, Y, fit_line, kernels
-from tests.posteriors.gaussian_oracles import is_the_exact_posterior, reaches_the_mean_field_optimum
+from tests.posteriors.gaussian_oracles import (
+    is_the_exact_posterior,
+    noise_is_isotropic_and_just_within_tolerance,
+    reaches_the_mean_field_optimum,
+)
 from tests.posteriors.gp_oracles import (
     sngp_is_regression_on_its_features,
     sparse_gp_is_the_exact_gp,
@@ -77,6 +83,7 @@ ORACLES = {
     "laplace_kronecker": is_the_exact_posterior(
         bq.laplace(on="weights", structure="kronecker", prior_std=1.0)
     ),
+    "tfb": noise_is_isotropic_and_just_within_tolerance,
     "sgld": samples_the_posterior(bq.mcmc("sgld", draws=500, step_size=0.03), steps=40_000),
     "sghmc": samples_the_posterior(bq.mcmc("sghmc", draws=500, step_size=0.01), steps=20_000),
     "cyclical": samples_the_posterior(
@@ -100,6 +107,7 @@ METHODS = {
     "ivon": bq.ivon(rank=2, where="value"),
     "laplace": bq.laplace(),
     "laplace_lora": bq.laplace(rank=2, where="value", structure="kronecker", factor_rank=4),
+    "tfb": bq.tfb(),
     "sghmc": bq.mcmc(on="rank_one", where="value", draws=4),
     "nuts": bq.mcmc("nuts", chains=1, draws=50, warmup=50),
 }
@@ -118,8 +126,12 @@ def test_on_a_stock_transformer(name, tmp_path):
     model = Transformer(rngs=nnx.Rngs(0))
     before = nnx.jit(Transformer.__call__)(model, ids)
 
-    posterior = bq.wrap(model, METHODS[name], key=KEY)
-    posterior = bq.fit(posterior, (ids, labels), likelihood="categorical", key=KEY, steps=200)
+    fit = partial(bq.fit, data=(ids, labels), likelihood="categorical", key=KEY, steps=200)
+    if name == "tfb":  # which starts from a trained adapter
+        adapter = fit(bq.wrap(model, bq.deep_ensemble(1, rank=2, where="value")))
+        posterior = fit(bq.around(adapter, METHODS[name]))
+    else:
+        posterior = fit(bq.wrap(model, METHODS[name], key=KEY))
     logits = bq.predict(posterior, ids, key=KEY, members=2)
     assert logits.shape == (2, 32, 3)
 

@@ -1,3 +1,4 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -73,6 +74,27 @@ def test_predict_and_decompose_work_under_jit_vmap_and_grad():
     slopes = jax.jit(jax.vmap(jax.grad(epistemic, 1), (None, 0)))(posterior, x)
     differences = (epistemic(posterior, x + step) - epistemic(posterior, x - step)) / 0.02
     np.testing.assert_allclose(slopes[:, 0], differences, atol=1e-4)
+
+
+def test_other_keys_and_rates_are_traced_once():
+    chex.clear_trace_counter()
+    layer = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
+    model = nnx.Sequential(layer, chex.assert_max_traces(lambda x: x, n=1))
+    outputs = []
+    for seed, rate in enumerate([0.1, 0.5]):
+        posterior = bq.wrap(model, bq.mc_dropout()).updated(params={"layers.0": jnp.float32(rate)})
+        outputs.append(bq.predict(posterior, jnp.ones(2), key=jax.random.key(seed)))
+    assert not np.allclose(*outputs)
+
+
+def test_one_output_is_read_as_bernoulli():
+    models = [nnx.Linear(1, 1, rngs=nnx.Rngs(0)) for _ in range(2)]
+    for model, odds in zip(models, [9, 1 / 9], strict=True):
+        model.bias[...] = jnp.log(jnp.array([odds]))
+    logits = bq.predict(bq.ensemble_of(models), jnp.zeros(1), key=KEY)
+    np.testing.assert_allclose(bq.decompose_bernoulli(logits[:, 0]), [0.6931, 0.3251, 0.3681], 2e-4)
+    with pytest.raises(bq.InputError, match="decompose_bernoulli"):
+        bq.decompose(logits)
 
 
 def test_options_that_are_not_arrays_reach_the_model():

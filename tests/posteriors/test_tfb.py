@@ -3,7 +3,6 @@ import shutil
 
 import numpy as np
 import pytest
-from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file
 from scipy.special import log_softmax
@@ -13,34 +12,21 @@ from bayes_uq.generation.engine import Engine
 from bayes_uq.generation.options import Sampling
 from bayes_uq.generation.requests import Continuation, Request
 from tests.posteriors.conjugate import KEY
+from tests.posteriors.gaussian_oracles import (
+    A,
+    B,
+    bayesianised,
+    noise_is_isotropic_and_just_within_tolerance,
+)
 
-RNG = np.random.default_rng(0)
-A, B, X = RNG.normal(size=(3, 2)), RNG.normal(size=(2, 4)), RNG.normal(size=(32, 3))
 ADAPTERS = "tests/data/adapters"
 
 
-def bayesianised(a, b, **options):
-    model = nnx.Linear(3, 4, rngs=nnx.Rngs(0))
-    lora = bq.wrap(model, bq.deep_ensemble(1, rank=2, alpha=2))
-    lora = lora.updated(params={"a": np.float32(a[None]), "b": np.float32(b[None])})
-    posterior = bq.around(lora, bq.tfb(**options))
-    return lora, bq.fit(posterior, (X, lora(X)), likelihood=bq.gaussian(1.0), key=KEY)
-
-
 @pytest.mark.parametrize(
-    ("a", "b"),
-    [(A, B), (A @ [[2, 1], [0, 3]], np.linalg.solve([[2, 1], [0, 3]], B)), (A, B[[0, 0]])],
+    ("a", "b"), [(A @ [[2, 1], [0, 3]], np.linalg.solve([[2, 1], [0, 3]], B)), (A, B[[0, 0]])]
 )
-def test_the_noise_is_isotropic_in_the_adapters_outputs_and_just_within_tolerance(a, b):
-    lora, posterior = bayesianised(a, b, draws=2000, rounds=10)
-    assert_allclose(posterior(X), lora(X), atol=1e-5)
-    figures, projector = posterior.diagnostics(), np.linalg.pinv(b) @ b
-    # On its own labels with unit noise, the mixture's NLL rises by half the added variance.
-    expected = np.sqrt(2 * 0.003 / ((X**2).sum(1).mean() * projector.trace()))
-    assert 0.0029 < figures["nll_rise"] <= 0.003
-    assert figures["std"] == pytest.approx(expected, rel=0.05)
-    outputs = bq.predict(posterior, np.eye(3)[0], key=KEY, members=20_000)
-    assert_allclose(np.cov(outputs.T) / figures["std"] ** 2, projector, atol=0.03)
+def test_the_noise_ignores_how_the_adapter_is_factorised_and_its_unused_directions(a, b):
+    noise_is_isotropic_and_just_within_tolerance(a, b)
 
 
 def test_it_says_when_no_noise_passes_and_when_there_is_no_adapter():
@@ -87,7 +73,7 @@ def test_another_models_adapter_and_an_empty_folder_are_refused(lm, tmp_path):
 
 @pytest.mark.parametrize("method", [bq.tfb(tolerance=0.1), bq.laplace(factor_rank=4)])
 def test_a_posterior_around_an_adapter_decodes_and_loads_on_the_base_alone(lm, tmp_path, method):
-    ids = RNG.integers(3, 300, (4, 5))
+    ids = np.random.default_rng(0).integers(3, 300, (4, 5))
     posterior = bq.around(bq.load_peft(f"{ADAPTERS}/smollm2", lm), method)
     posterior = bq.fit(posterior, (ids, ids), likelihood="next_token", key=KEY, steps=0)
     logits = bq.predict(posterior, ids, key=KEY, members=2)

@@ -1,0 +1,1 @@
+"""Tasks that put uncertainty to work, one a file."""

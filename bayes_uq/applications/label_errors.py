@@ -1,0 +1,137 @@
+"""Which labels are wrong? Each row is judged by a classifier that never saw it."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from bayes_uq.applications import files
+from bayes_uq.applications.arrays import as_features, number_labels
+from bayes_uq.applications.embedding import Features
+from bayes_uq.applications.heads import fit_head
+from bayes_uq.applications.ood import distance
+from bayes_uq.applications.options import Auditing
+from bayes_uq.errors import InputError
+from bayes_uq.records.rows import Row, Rows
+
+NOISE = 0.1  # the share of labels that training takes to be random
+ODDS = 9  # how much likelier another class must be for a label to be "probably wrong"
+FAMILIAR = 0.95  # the quantile of distance beyond which a row is strange to the classifier
+SCORES = ("label_error", "aleatoric", "epistemic", "unfamiliarity")
+
+
+class Audit(NamedTuple):
+    """An entry for each row. See docs/annotation.md."""
+
+    label_error: Float[np.ndarray, " rows"]
+    aleatoric: Float[np.ndarray, " rows"]
+    epistemic: Float[np.ndarray, " rows"]
+    unfamiliarity: Float[np.ndarray, " rows"]
+    suggested_label: list[Any]
+    verdict: list[str]
+
+
+def audit_features(
+    features: Features,
+    labels: Sequence[Any],
+    *,
+    folds: int = Auditing.folds,
+    head: str = Auditing.head,
+    seed: int = 0,
+) -> Audit:
+    """`audit` for arrays. Rows with equal features share a fold, so none vouches for its twin."""
+    Auditing(folds=folds, head=head, seed=seed)
+    features, (names, given) = as_features(features, len(labels)), number_labels(labels)
+    _check_classes(len(names))
+    fold, rows = _folds(features, given, folds, seed), np.arange(len(given))
+    probabilities, (aleatoric, epistemic, far) = (
+        np.empty((len(rows), len(names))),
+        np.empty((3, len(rows))),
+    )
+    unseen = np.empty(len(rows), bool)
+    for number, key in enumerate(jax.random.split(jax.random.key(seed), folds)):
+        held_out = fold == number
+        x, y, new = features[~held_out], given[~held_out], features[held_out]
+        fitted = fit_head(x, y, len(names), key=key, head=head, noise=NOISE)
+        probabilities[held_out] = fitted.probabilities(new)
+        _, aleatoric[held_out], epistemic[held_out] = fitted.uncertainty(new)
+        far[held_out], unseen[held_out] = _distance(x, y, new), ~np.isin(given[held_out], y)
+    own, suggested = probabilities[rows, given], probabilities.argmax(1)
+    unfamiliarity = np.searchsorted(np.sort(far), far) / len(far)
+    verdicts = _verdicts(own, probabilities.max(1), unseen | (unfamiliarity >= FAMILIAR))
+    proposed = [names[place] for place in suggested]
+    return Audit(1 - own, aleatoric, epistemic, unfamiliarity, proposed, verdicts)
+
+
+def _distance(x: Features, y: np.ndarray, new: Features) -> Float[np.ndarray, " rows"]:
+    """From the nearest class; from all rows if no class has two different ones."""
+    try:
+        return distance(x, y)(new)[0]
+    except InputError:
+        return distance(x, np.zeros_like(y))(new)[0]
+
+
+def _verdicts(own: np.ndarray, best: np.ndarray, strange: Bool[np.ndarray, " rows"]) -> list[str]:
+    cases = [own >= best, strange, best >= ODDS * own]
+    return np.select(cases, ["plausible", "unfamiliar", "probably wrong"], "doubtful").tolist()
+
+
+def _folds(
+    features: Features, labels: np.ndarray, folds: int, seed: int
+) -> Int[np.ndarray, " rows"]:
+    """Distinct rows are dealt out in turn, class by class."""
+    first: dict[bytes, int] = {}
+    twins = np.array([first.setdefault(row.tobytes(), n) for n, row in enumerate(features)])
+    if len(first) < 2 * folds:
+        raise InputError(f"{folds} folds need {2 * folds} different rows, not {len(first)}.")
+    distinct = np.random.default_rng(seed).permutation(list(first.values()))
+    fold = np.empty(len(features), int)
+    fold[distinct[np.argsort(labels[distinct], kind="stable")]] = np.arange(len(distinct)) % folds
+    return fold[twins]
+
+
+def _check_classes(count: int) -> None:
+    if count < 2:
+        raise InputError("An audit needs labels of two or more classes.")
+
+
+def audit(rows: Rows, **options: Any) -> list[Row]:
+    """Each row of `text` and `label` with `scores.label_error`, `suggested_label` and a `verdict`.
+
+    Args:
+        rows: Mappings, or a file's `Path`.
+        **options: Those of `embed`; `folds`; `head`, the posterior over the classifier; and `seed`.
+    """
+    return list(audit_records(rows, Auditing(**options)))
+
+
+def audit_records(rows: Rows, options: Auditing, out: Path | None = None) -> Iterator[Row]:
+    """`audit`, written to `out`. A row without a label or a usable text gets null scores."""
+    examples = files.read(rows)
+    _check_classes(len({str(row["label"]) for row in examples.rows if "label" in row}))
+
+    def compute(done: int) -> Iterator[Row]:
+        asked = [row["text"] if "label" in row else "" for row in examples.rows]
+        features, faults = files.embedder(options)(asked)
+        if not len(features):
+            raise InputError(f"No row can be used. {examples.places[0]}: {faults[0]}")
+        labels = [row["label"] for n, row in enumerate(examples.rows) if n not in faults]
+        chosen = {"folds": options.folds, "head": options.head, "seed": options.seed}
+        found = zip(*audit_features(features, labels, **chosen), strict=True)
+        for n, row in enumerate(examples.rows):
+            *values, suggested, verdict = (
+                [None] * len(Audit._fields) if n in faults else next(found)
+            )
+            scores = {
+                k: None if v is None else float(v) for k, v in zip(SCORES, values, strict=True)
+            }
+            fault = faults.get(n) if "label" in row else "The row has no label."
+            if n >= done:
+                yield files.annotated(
+                    row, scores, fault, suggested_label=suggested, verdict=verdict
+                )
+
+    return files.resumed(examples, compute, out, files.identify(options))
