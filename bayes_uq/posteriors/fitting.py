@@ -18,7 +18,7 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from bayes_uq.devices.hosts import is_first, on_first
 from bayes_uq.devices.memory import check_program
-from bayes_uq.devices.mesh import MeshLike, put
+from bayes_uq.devices.mesh import MeshLike, put, to_host
 from bayes_uq.errors import InputError
 from bayes_uq.posteriors.batches import Arrays, AtTargets, Stream, as_batches, count, select_rows
 from bayes_uq.posteriors.checkpoints import Checkpoint
@@ -159,7 +159,7 @@ def _runner(
         stream = islice(batches.forever(), int(state.step), None)
         return lambda state, *_: one_step(state, next(stream), None)
 
-    seeds = np.asarray(jax.random.key_data(state.key.reshape(-1))).tolist()
+    seeds = to_host(jax.random.key_data(state.key.reshape(-1))).tolist()
 
     def indices(done: int, steps: int) -> Int[np.ndarray, "steps *replicas batch"]:
         rows = [batches.indices(seed, done, steps, bagging=method.bagging) for seed in seeds]
