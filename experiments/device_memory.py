@@ -36,9 +36,10 @@ def per_device(model: str, width: int) -> dict[str, float]:
     graph, weights, members = shapes(model)
     weights = shard(weights, graph.outline(), make_mesh({"data": 1, "model": width}))
     stack = Stack(graph.merge(weights), graph.merge(weights | members), MEMBERS, False, ACCELERATOR)
-    free, own = USABLE - stack.weight_bytes, bytes_per_device(members)
+    own = bytes_per_device(members)  # held twice: by the posterior, and as its drawn members
+    free = USABLE - stack.weight_bytes - own
     scratch = ACCELERATOR.within(stack.footprint, MEMBERS, free).scratch(stack.footprint)
-    held = {"weights": stack.weight_bytes - own, "adapters": own, "scratch": scratch}
+    held = {"weights": stack.weight_bytes - own, "adapters": 2 * own, "scratch": scratch}
     return held | {
         "token": stack.footprint.slot,
         "tokens": (free - scratch) // stack.footprint.slot,
@@ -62,7 +63,7 @@ def main(options: argparse.Namespace) -> None:
     header = [
         "model and mesh",
         "weights",
-        "8 adapters",
+        "adapters",
         "scratch",
         "a cached token",
         "tokens that fit",

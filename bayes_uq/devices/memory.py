@@ -40,11 +40,13 @@ def _shard_shape(array: jax.Array) -> tuple[int, ...]:
 
 
 def check_program(lower: Callable[[], jax.stages.Lowered], what: str, remedy: str) -> None:
-    """Refuse a program whose scratch memory, as the compiler has planned it, is not free."""
+    """Refuse a program whose scratch and results, as the compiler plans them, do not fit."""
     if (free := memory_limit() - memory_in_use()) == math.inf:
         return
-    plan = lower().compile().memory_analysis()
-    if plan and (needed := plan.temp_size_in_bytes) > free:
+    if (plan := lower().compile().memory_analysis()) is None:
+        return
+    needed = plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
+    if needed > free:
         raise InputError(
             f"{what} takes {gigabytes(needed)} on each device beside the weights, and "
             f"{gigabytes(free)} are free. {remedy}"

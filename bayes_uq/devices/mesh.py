@@ -4,11 +4,12 @@
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from jax.dtypes import prng_key
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
@@ -130,7 +131,19 @@ def put(arrays: PyTree, mesh: Mesh | None, **axes: int | None) -> PyTree:
         array = array if isinstance(array, Array) else np.asarray(array)
         return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
-    return jax.tree.map(place, arrays)
+    return _map_bits(place, arrays)
+
+
+def _map_bits(function: Callable[[Any], Array], arrays: PyTree) -> PyTree:
+    """`jax.tree.map`, but over the bits of keys, which JAX cannot move between processes."""
+
+    def one(array: Any) -> Array:
+        if not (isinstance(array, Array) and jax.dtypes.issubdtype(array.dtype, prng_key)):
+            return function(array)
+        bits = function(jax.random.key_data(array))
+        return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(array))
+
+    return jax.tree.map(one, arrays)
 
 
 def constrain(arrays: PyTree, mesh: Mesh | None, **axes: int | None) -> PyTree:
@@ -159,7 +172,7 @@ def localise(arrays: PyTree) -> PyTree:
         spec = PartitionSpec(*(name if name == MODEL else None for name in array.sharding.spec))
         return on_lane(jax.device_put(array, NamedSharding(mesh, spec)), local_part(mesh))  # type: ignore[arg-type]
 
-    return jax.tree.map(near, arrays)
+    return _map_bits(near, arrays)
 
 
 def to_host(arrays: PyTree) -> PyTree:

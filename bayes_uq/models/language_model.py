@@ -1,11 +1,13 @@
 """A decoder together with what turns text into its tokens and back."""
 
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from flax import nnx
 
 from bayes_uq.devices.mesh import MeshLike
+from bayes_uq.errors import InputError
 from bayes_uq.models.checkpoint import Checkpoint, choose_dtype, open_checkpoint
 from bayes_uq.models.decoder import Decoder, DecoderConfig
 from bayes_uq.models.decoder_families import load_decoder
@@ -31,6 +33,10 @@ class LanguageModel(Decoder):
             listed = settings.get("eos_token_id")
             ends += listed if isinstance(listed, list) else [listed]
         self.end_ids = tuple(dict.fromkeys(end for end in ends if end is not None))
+        if len(self.end_ids) > 1:
+            with suppress(InputError):  # Gemma ends a turn with another token than a document
+                turn = self.tokenizer.encode_chat([{"role": "user", "content": "a"}])
+                self.end_ids = tuple(sorted(self.end_ids, key=lambda end: end not in turn))
 
     def __repr__(self) -> str:
         return f"LanguageModel({self.name!r}, {self.embed.tokens.dtype})"

@@ -13,6 +13,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from bayes_uq.devices.memory import check_program
 from bayes_uq.devices.mesh import DATA, MeshLike, along, constrain, localise, mesh_for
 from bayes_uq.errors import InputError
 from bayes_uq.layers.dropout import Noise
@@ -235,6 +236,8 @@ def init(
     chosen = posterior.method.optimizer(posterior, steps) if optimizer is None else optimizer
     trainable, _ = _start.eval_shape(problem, key, 0)
     problem = replace(problem, optimizer=_identify(chosen, trainable))
+    remedy = "Train adapters or fewer members, or use a mesh such as model=4."
+    check_program(partial(_first_state.lower, problem, key), "The optimiser's state", remedy)
     return problem, _first_state(problem, key)
 
 

@@ -8,7 +8,9 @@ import json
 import os
 import sys
 import warnings
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -18,11 +20,16 @@ import bayes_uq as bq
 from bayes_uq.cli.main import main
 from bayes_uq.devices.memory import bytes_per_device
 from bayes_uq.devices.mesh import to_host
+from bayes_uq.generation import stack
 from bayes_uq.generation.engine import Engine
+from bayes_uq.generation.options import Sampling
+from bayes_uq.generation.requests import Continuation, Request
+from bayes_uq.generation.sizes import ACCELERATOR
 from bayes_uq.posteriors.checkpoints import Checkpoint
 
 MODEL, NLI = "tests/data/checkpoints/smollm2", "tests/data/checkpoints/deberta-v3"
 ONE, SQUARE, WIDE = "data=1", "data=2,model=2", "model=4"  # the model has 2 key-value heads
+TARGETS = ["cuda", "tpu"]
 QUESTIONS = [{"question": q, "answers": [q[:2]]} for q in ("Who?", "Why?", "How so?", "If", "When")]
 METHODS = {
     "mc_dropout": lambda: bq.mc_dropout(0.3),
@@ -83,6 +90,23 @@ def shares(mesh):
     }
 
 
+def as_on_an_accelerator(mesh):
+    """The engine's other attention and scheduling, with its blocks exported on the way."""
+    sizes = replace(ACCELERATOR, steps=(16,), reads=(16,), caches=(64,), grid_bytes=2**20)
+    engine, platforms = Engine(bq.load(MODEL, dtype="float32", mesh=mesh), sizes=sizes), set()
+
+    def export(*arguments, blocks=stack._blocks):
+        if not platforms:
+            platforms.update(jax.export.export(blocks, platforms=TARGETS)(*arguments).platforms)
+        return blocks(*arguments)
+
+    asked = [Request((5, n), (Continuation(), Continuation(seed=(n,))), 3) for n in range(6, 9)]
+    with mock.patch.object(stack, "_blocks", export):
+        replies = list(engine.run(asked, Sampling()))
+    assert platforms == set(TARGETS)
+    return [[each.log_probs.tolist() for each in reply] for reply in replies]
+
+
 def command(*words):
     assert main([*map(str, words), "--dtype", "float32"]) == 0
 
@@ -118,6 +142,7 @@ def devices(folder):
     for out, mesh in (("one", ONE), ("devices", SQUARE)):
         score(folder, out, mesh)
         found = {name: fit_and_predict(name, mesh) for name in METHODS} | {"shares": shares(mesh)}
+        found["accelerator"] = as_on_an_accelerator(mesh)
         (folder / f"{out}.json").write_text(json.dumps(found))
     (folder / "resumed.jsonl").write_bytes((whole := (folder / "hosts.jsonl").read_bytes())[:-400])
     (folder / "resumed.jsonl.run.json").write_bytes((folder / "hosts.jsonl.run.json").read_bytes())

@@ -68,6 +68,16 @@ def test_the_main_programs_lower_for_cuda_and_tpu(monkeypatch):
     assert export(jax.jit(partial(bq.predict, key=KEY)), posterior, IDS)
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU runs it")
+def test_members_share_one_call_of_cudnn(monkeypatch):
+    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91200)
+    monkeypatch.setattr("bayes_uq.models.attention._has_cudnn", lambda keys: True)
+    x, visible = jnp.ones((3, 2, 16, 1, 8), "bfloat16"), jnp.ones((2, 16, 16), bool)
+    members = jax.jit(jax.vmap(lambda x: masked_attention(x, x, x, visible, None)))
+    jaxpr = str(members.trace(x).jaxpr)
+    assert "dot_product_attention_fwd" in jaxpr and "bf16[6,1,16,16]" in jaxpr
+
+
 def test_factorisations_and_decompositions_ask_for_full_precision(monkeypatch):
     line = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
     heads = [bq.wrap(line, method) for method in (bq.sngp(features=4), bq.deep_gp(inducing=4))]
@@ -143,9 +153,11 @@ def test_what_cannot_fit_is_refused_with_the_numbers(lm, monkeypatch):
         bq.load(MODEL, dtype="float32")
     with pytest.raises(InputError, match=r"at least .* GB .* 1e-05 GB are free. Use fewer members"):
         Engine(lm)
-    with pytest.raises(InputError, match=r"training step takes .* GB .* Raise accumulate"):
-        posterior = bq.wrap(lm, bq.mc_dropout(where="lm_head"))
-        bq.fit(posterior, [(IDS, TARGETS)], likelihood="next_token", key=KEY, steps=1)
+    for width, rows, message in ((99, 1, "optimiser's state"), (2, 9999, "Raise accumulate")):
+        posterior = bq.wrap(nnx.Linear(width, width, rngs=nnx.Rngs(0)), bq.deep_ensemble(1))
+        batch = np.ones((rows, width), "f"), np.ones(rows, int)
+        with pytest.raises(InputError, match=message):
+            bq.fit(posterior, [batch], likelihood="categorical", key=KEY, steps=1)
     with_memory(monkeypatch, 1e6)
     engine = Engine(lm, sizes=replace(AHEAD, grid_bytes=0, caches=(64,)))
     assert engine.refusal(Request((5,), (Continuation(),), 200)) is None

@@ -75,6 +75,8 @@ def test_every_method_and_score_give_the_results_of_one_device(tmp_path):
         for name in METHODS:
             assert np.ptp(one[name], axis=0).max() > 1e-4, name
             np.testing.assert_allclose(found[name], one[name], atol=1e-4, err_msg=f"{run} {name}")
+    [found] = read(tmp_path / "devices.json")
+    np.testing.assert_allclose(found["accelerator"], one["accelerator"], atol=1e-4)
 
     expected = read(tmp_path / "one.jsonl")
     assert [row["question"] for row in expected] == [row["question"] for row in QUESTIONS]

@@ -1,5 +1,6 @@
 """The decoder against transformers' float32 logits, written by tests/make_references.py."""
 
+import shutil
 from pathlib import Path
 
 import jax
@@ -10,6 +11,7 @@ from safetensors.numpy import load_file
 
 from bayes_uq.models.checkpoint import open_checkpoint
 from bayes_uq.models.decoder_families import load_decoder
+from bayes_uq.models.language_model import load_language_model
 
 ROOT = Path(__file__).parents[1] / "data" / "checkpoints"
 VOCABULARY_STRIDE = 499
@@ -28,6 +30,13 @@ def test_tiny_checkpoints(family):
     expected = load_file(ROOT / family / "expected.safetensors")
     logits = logits_of(ROOT / family, expected["input_ids"])
     np.testing.assert_allclose(logits, expected["logits"], rtol=0, atol=1e-4)
+
+
+def test_a_given_text_ends_as_a_turn_of_the_chat_does(tmp_path):
+    folder = shutil.copytree(ROOT / "gemma2", tmp_path / "gemma2")
+    (folder / "generation_config.json").write_text('{"eos_token_id": [1, 6]}')
+    lm = load_language_model(folder)
+    assert lm.end_ids == (*lm.tokenizer.encode("<end_of_turn>", add_special=False), 1)
 
 
 @pytest.mark.hub
