@@ -84,7 +84,7 @@ class Experiment:
         marked = re.compile(rf"(?<=<!-- table: {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
         for page in (ROOT / "docs").glob("*.md"):
             if marked.search(content := page.read_text("utf-8")):
-                page.write_text(marked.sub(lambda _: text, content), "utf-8")
+                page.write_text(marked.sub(lambda _: text, content, count=1), "utf-8")
 
 
 def _machine() -> dict[str, Any]:
