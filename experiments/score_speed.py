@@ -1,7 +1,7 @@
 """Each score that LM-Polygraph also has, end to end, on the same few-shot questions.
 
 bayes_uq makes a whole run for each score. The peer runs once, and each score is charged for the
-stages that it needs. Both are warm and in bfloat16. Run it on an idle machine.
+stages that it needs. Both are warm and in the same dtype. Run it on an idle machine.
 """
 
 import argparse
@@ -11,7 +11,7 @@ from pathlib import Path
 import bayes_uq as bq
 from bayes_uq.scoring.planning import closure
 from experiments.runner import Experiment, arguments
-from experiments.speed import MAX_NEW_TOKENS, SLOW_PEER_ROWS, per_row, run_peer
+from experiments.speed import MAX_NEW_TOKENS, per_row, run_peer
 from experiments.workloads import load_workloads
 
 PEER = "LM-Polygraph"
@@ -19,13 +19,13 @@ PEER = "LM-Polygraph"
 
 def main(options: argparse.Namespace) -> None:
     experiment, workloads = Experiment("score_speed", options), load_workloads(options.data)
-    rows = workloads["few-shot"][:SLOW_PEER_ROWS]
-    flags = ["out", "--dtype", "bfloat16", "--every-score"]
+    rows = workloads["few-shot"][: options.rows]
+    flags = ["out", "--dtype", options.dtype, "--every-score"]
     experiment.measure(PEER, run_peer, options.peer_python, "polygraph.py", flags, rows)
     peer = experiment.cells[PEER]
     common = {"stop": "\n", "max_new_tokens": MAX_NEW_TOKENS, "seed": options.seed}
-    score = partial(bq.score, bq.load(dtype="bfloat16"), nli_input="answers", **common)
-    score(workloads["few-shot"][-SLOW_PEER_ROWS:], scores=list(peer["each"]))
+    score = partial(bq.score, bq.load(dtype=options.dtype), nli_input="answers", **common)
+    score(workloads["few-shot"][-options.rows :], scores=list(peer["each"]))
 
     table = []
     for name, seconds in peer["each"].items():
@@ -41,5 +41,7 @@ def main(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = arguments(__doc__)
+    parser.add_argument("--dtype", default="bfloat16", help="float32 where bfloat16 is emulated")
+    parser.add_argument("--rows", type=int, default=32)
     parser.add_argument("--peer-python", type=Path, help="a Python with torch and lm-polygraph")
     main(parser.parse_args())

@@ -1,4 +1,4 @@
-"""Seconds a question for bayes_uq and its peers, side by side: bfloat16, warm, the same prompts.
+"""Seconds a question for bayes_uq and its peers, side by side: warm, the same dtype and prompts.
 
 Run it on an idle machine. bayes_uq is timed just before and just after each peer, and the mean is
 reported, since a shared machine's speed drifts. docs/speed.md says how to install the peers.
@@ -30,7 +30,6 @@ from experiments.workloads import load_workloads
 
 PEERS = Path(__file__).parent / "peers"
 SAMPLES, MAX_NEW_TOKENS = 10, 20
-SLOW_PEER_ROWS = 32  # the first of a workload; the peers in torch batch fewer than that
 Rows = list[dict]
 
 
@@ -51,14 +50,15 @@ def compare(
 def run_peer(python: Path, script: str, options: list[str], rows: Rows) -> dict:
     """The timings that a script in `peers` prints."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "in").write_text("".join(f"{json.dumps(r)}\n" for r in rows[:SLOW_PEER_ROWS]))
+        Path(folder, "in").write_text("".join(f"{json.dumps(r)}\n" for r in rows))
         command = [python.absolute(), PEERS / script, "in", *options, "--model", DEFAULT_MODEL]
         printed = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True).stdout
     return json.loads(printed.splitlines()[-1])
 
 
-def torch_peer(python: Path, script: str, options: list[str], rows: Rows) -> float:
-    timing = run_peer(python, script, options, rows)
+def torch_peer(options: argparse.Namespace, script: str, flags: list[str], rows: Rows) -> float:
+    flags = [*flags, "--dtype", options.dtype]
+    timing = run_peer(options.peer_python, script, flags, rows[: options.peer_rows])
     return timing["total"] / timing["rows"]
 
 
@@ -98,9 +98,9 @@ def llama_peer(options: argparse.Namespace, in_flight: int, warm_up: Rows, rows:
         return per_row(lambda rows: list(pool.map(partial(answer, url), rows)), rows)
 
 
-def peak_flops() -> float:
-    """The best rate of a large bfloat16 matrix product."""
-    a = jnp.ones((2048, 2048), jnp.bfloat16)
+def peak_flops(dtype: jnp.dtype) -> float:
+    """The best rate of a large matrix product."""
+    a = jnp.ones((2048, 2048), dtype)
     product = jax.jit(partial(jnp.dot, preferred_element_type=jnp.float32))
     best = min(per_row(lambda _: product(a, a).block_until_ready(), [{}]) for _ in range(30))
     return 2 * len(a) ** 3 / best
@@ -108,21 +108,23 @@ def peak_flops() -> float:
 
 def share_of_peak(lm: bq.LanguageModel, generate: Callable[[Rows], object], rows: Rows) -> dict:
     """Counts the blocks' matrix products on distinct tokens: no padding, attention or head."""
-    engine, before = engines_for(lm).centre, peak_flops()
+    engine, dtype = engines_for(lm).centre, lm.embed.tokens.dtype
+    before = peak_flops(dtype)
     counted, seconds = engine.tokens_computed, per_row(generate, rows)
     tokens = (engine.tokens_computed - counted) / len(rows)
     flops = 2 * tokens * sum(weight.size for weight in jax.tree.leaves(lm.layers)) / seconds
-    return {"tokens": tokens, "flops": flops, "peak": max(before, peak_flops())}
+    return {"tokens": tokens, "flops": flops, "peak": max(before, peak_flops(dtype))}
 
 
 def main(options: argparse.Namespace) -> None:
-    experiment, workloads = Experiment("speed", options), load_workloads(options.data)
-    few, passages, warm_up = (workloads[name] for name in ("few-shot", "passages", "warm-up"))
-    lm = bq.load(dtype="bfloat16")
+    title, workloads = f"speed_{options.dtype}", load_workloads(options.data)
+    few, passages = workloads["few-shot"][: options.rows], workloads["passages"][: options.passages]
+    experiment, warm_up = Experiment(title, options), workloads["warm-up"]
+    lm = bq.load(dtype=options.dtype)
     common = {"stop": "\n", "max_new_tokens": MAX_NEW_TOKENS, "seed": options.seed}
     generate = partial(bq.generate, lm, samples=SAMPLES, **common)
     score = partial(bq.score, lm, samples=SAMPLES, nli_input="answers", **common)
-    polygraph = partial(torch_peer, options.peer_python, "polygraph.py")
+    polygraph = partial(torch_peer, options, "polygraph.py")
     llama = partial(llama_peer, options, 3, warm_up)
 
     def decomposition() -> dict:
@@ -134,13 +136,13 @@ def main(options: argparse.Namespace) -> None:
         ours = partial(bq.score, lm, posterior="dropout", members=8, scores=parts, **common)
         where, rate = lm.dropout_defaults()
         flags = ["--rate", str(rate), "--where", *where]
-        peer = partial(torch_peer, options.peer_python, "dropout_passes.py", flags)
+        peer = partial(torch_peer, options, "dropout_passes.py", flags)
         return compare(ours, peer, answered(few), answered(warm_up))
 
     def against(ours: Callable, peer: Callable, rows: Rows) -> Callable[[], dict]:
         return partial(compare, ours, peer, rows, warm_up)
 
-    flags = ["out", "--dtype", "bfloat16"]
+    flags = ["out"]
     jobs = {
         ("few-shot, all scores", "LM-Polygraph"): against(score, partial(polygraph, flags), few),
         ("passages, all scores", "LM-Polygraph"): against(
@@ -151,7 +153,7 @@ def main(options: argparse.Namespace) -> None:
         ("few-shot, one question at a time", "llama-server"): against(
             lambda rows: [generate([row]) for row in rows],
             partial(llama_peer, options, 1, warm_up),
-            few[:32],
+            few[: options.peer_rows],
         ),
         ("few-shot, token decomposition over 8 members", "transformers"): decomposition,
     }
@@ -161,7 +163,7 @@ def main(options: argparse.Namespace) -> None:
         if found := experiment.cells.get(job):
             ours, theirs = found["ours"], found["peer"]
             table.append([job, f"{ours:.3f}", peer, f"{theirs:.3f}", f"{theirs / ours:.1f}×"])
-    experiment.table("speed", ["job", "bayes_uq", "peer", "its time", "speed-up"], table)
+    experiment.table(title, ["job", "bayes_uq", "peer", "its time", "speed-up"], table)
 
     table = []
     for name, rows in (("few-shot", few), ("passages", passages)):
@@ -172,11 +174,15 @@ def main(options: argparse.Namespace) -> None:
                 [name, f"{tokens:.0f}", f"{flops:.0f}", f"{peak:.0f}", f"{flops / peak:.0%}"]
             )
     header = ["generation", "tokens a question", "useful GFLOP/s", "peak GFLOP/s", "share"]
-    experiment.table("peak", header, table)
+    experiment.table(f"peak_{options.dtype}", header, table)
 
 
 if __name__ == "__main__":
     parser = arguments(__doc__)
+    parser.add_argument("--dtype", default="bfloat16", help="float32 where bfloat16 is emulated")
+    parser.add_argument("--rows", type=int, default=256, help="few-shot questions")
+    parser.add_argument("--passages", type=int, default=32)
+    parser.add_argument("--peer-rows", type=int, default=32, help="the first, for the slow peers")
     parser.add_argument("--peer-python", type=Path, help="a Python with torch and lm-polygraph")
     parser.add_argument("--llama-server", type=Path, help="the binary, built for this machine")
     parser.add_argument("--gguf", type=Path, help="from experiments/peers/smollm_to_gguf.py")

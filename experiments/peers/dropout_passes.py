@@ -35,12 +35,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", type=Path)
     parser.add_argument("--model", required=True)
+    parser.add_argument("--dtype", required=True)
     parser.add_argument("--rate", type=float, required=True)
     parser.add_argument("--where", nargs="+", required=True, help="layers whose input is masked")
     args = parser.parse_args()
 
     tokenizer = hf.AutoTokenizer.from_pretrained(args.model)
-    model = hf.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16).eval()
+    model = hf.AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype).eval()
     for path in args.where:
         model.model.get_submodule(path).register_forward_pre_hook(
             lambda _, x: x[0] * torch.nn.functional.dropout(torch.ones_like(x[0][:, :1]), args.rate)

@@ -80,13 +80,13 @@ def test_faults_are_reported_before_a_model_is_looked_for(questions, tmp_path, c
 
 def test_a_killed_run_resumes_to_the_same_result(tmp_path, capsys):
     path, out = tmp_path / "questions.txt", tmp_path / "out.jsonl"
-    path.write_text("".join(f"Question {number}?\n" for number in range(2000)))
+    path.write_text("".join(f"Question {number}?\n" for number in range(600)))
     command = ["score", str(path), *TINY, "--scores", "sequence_nll"]
     with subprocess.Popen([*PROGRAM, *command, "--out", out]) as process:
         while process.poll() is None and not (out.exists() and out.stat().st_size):
             time.sleep(0.01)
         process.send_signal(signal.SIGKILL)
-    assert 0 < out.read_bytes().count(b"\n") < 2000
+    assert 0 < out.read_bytes().count(b"\n") < 600
     assert main([*command, "--out", str(out)]) == 0
     assert main(command) == 0
     resumed, whole = lines(out.read_text("utf-8")), lines(capsys.readouterr().out)

@@ -122,7 +122,7 @@ def semantic_sparsity(
     texts, p = [answer, *samples], answer_verdicts.mean(0)
     means = np.array([each.mean() for each in [log_probs, *sample_log_probs]])
     repeated = [texts.index(text) < place for place, text in enumerate(texts)]
-    kernel = np.append(1, p[:, ENTAILS] + p[:, NEUTRAL] / 2)
+    kernel = np.insert(p[:, ENTAILS] + p[:, NEUTRAL] / 2, 0, 1)
     return max(0, 1 - float(semantic.semantic_density(np.where(repeated, -np.inf, means), kernel)))
 
 
