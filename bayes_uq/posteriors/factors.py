@@ -62,7 +62,7 @@ def spectrum(block: Block) -> tuple[Float[np.ndarray, " values"], Float[np.ndarr
         counts = np.ones(values.shape[-1], np.float32)
         if "rest" not in factor:
             return values, counts
-        missing = factor["basis"].shape[-2] - len(counts)
+        missing = np.float64(factor["basis"].shape[-2] - len(counts))
         return np.concatenate([values, factor["rest"]], -1), np.append(counts, missing)
 
     (rows, row_counts), (columns, column_counts) = side(block["rows"]), side(block["columns"])

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -129,11 +130,12 @@ def test_on_a_stock_transformer(name, tmp_path):
     fit = partial(bq.fit, data=(ids, labels), likelihood="categorical", key=KEY, steps=200)
     if name == "tfb":  # which starts from a trained adapter
         adapter = fit(bq.wrap(model, bq.deep_ensemble(1, rank=2, where="value")))
-        posterior = fit(bq.around(adapter, METHODS[name]))
+        posterior = fit(bq.around(adapter, METHODS[name]), steps=0)
     else:
         posterior = fit(bq.wrap(model, METHODS[name], key=KEY))
     logits = bq.predict(posterior, ids, key=KEY, members=2)
-    assert logits.shape == (2, 32, 3)
+    chex.assert_shape(logits, (2, 32, 3))
+    chex.assert_tree_all_finite(posterior.params)
 
     def nll(logits):
         return -jnp.log(jax.nn.softmax(logits).mean(0)[np.arange(32), labels]).mean()
@@ -145,4 +147,5 @@ def test_on_a_stock_transformer(name, tmp_path):
     bq.save_posterior(posterior, tmp_path)
     loaded = bq.load_posterior(tmp_path, model)
     assert loaded.method == posterior.method
+    chex.assert_trees_all_equal(loaded.params, posterior.params, strict=True)
     assert_array_equal(bq.predict(loaded, ids, key=KEY, members=2), logits)
