@@ -129,10 +129,10 @@ class PredictionIntervals:
 
 
 def conformal_intervals(
-    mean: Float[ArrayLike, "rows ..."],
-    targets: Float[ArrayLike, "rows ..."],
+    mean: ArrayLike,
+    targets: ArrayLike,
     *,
-    std: Float[ArrayLike, "rows ..."] | None = None,
+    std: ArrayLike | None = None,
     coverage: float = 0.9,
 ) -> PredictionIntervals:
     """Calibrate intervals `mean ± width · std` on held-out rows (Lei et al. 2018).
