@@ -11,10 +11,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import cache
-from typing import Any, TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from typing import Any
 
 MAX_CONCURRENCY = 1000  # the size of the HTTP client's pool
 # In multiples of the concurrency: how many items are kept under way, and how many may be read
@@ -22,12 +19,12 @@ MAX_CONCURRENCY = 1000  # the size of the HTTP client's pool
 _UNDER_WAY, _AHEAD = 4, 64
 
 
-def submit(work: Coroutine[Any, Any, Result]) -> Future[Result]:
+def submit[Result](work: Coroutine[Any, Any, Result]) -> Future[Result]:
     """Start a coroutine on the background loop."""
     return asyncio.run_coroutine_threadsafe(work, _loop(os.getpid()))
 
 
-def ordered_map(
+def ordered_map[Item, Result](
     function: Callable[[Item], Coroutine[Any, Any, Result]], items: Iterable[Item], concurrency: int
 ) -> Iterator[Result]:
     """`function` of each item, in order. Closing the iterator cancels what is under way.
@@ -59,7 +56,7 @@ def ordered_map(
             future.cancel()
 
 
-async def all_of(works: Iterable[Awaitable[Result]]) -> list[Result]:
+async def all_of[Result](works: Iterable[Awaitable[Result]]) -> list[Result]:
     """Every result. A failure is raised only once the rest, which may be paid for, has finished."""
     results = []
     for result in await asyncio.gather(*works, return_exceptions=True):

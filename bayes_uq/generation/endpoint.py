@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from numbers import Real
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -93,7 +92,7 @@ class Endpoint:
             raise InputError("An endpoint needs the name that its server gives the model.")
         check_count("concurrency", concurrency, 1, MAX_CONCURRENCY)
         check_count("retries", retries, 0)
-        if not (isinstance(timeout, Real) and 0 < timeout < math.inf):
+        if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
             raise InputError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
         if taken := ", ".join(sorted(_OUR_FIELDS.intersection(extra_body or ()))):
             raise InputError(f"extra_body cannot set {taken}. Use the options of `score`.")

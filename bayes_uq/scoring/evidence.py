@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from bayes_uq.errors import InputError
 from bayes_uq.records.rows import Row
 
-T = TypeVar("T")
 Note = Callable[[str], None]  # records a remark on the running step, for `score_details`
 
 
@@ -43,14 +42,14 @@ class Evidence:
             self.missing |= {need: str(error) for need in needs if need not in self.found}
 
 
-def require(result: T | InputError) -> T:
+def require[T](result: T | InputError) -> T:
     """A result, unless it is the error that stands in its place."""
     if isinstance(result, InputError):
         raise InputError(str(result))
     return result
 
 
-def usable(results: Iterable[T | InputError], note: Note, what: str) -> list[T]:
+def usable[T](results: Iterable[T | InputError], note: Note, what: str) -> list[T]:
     """The results that did not fail. Some failures are noted; if all fail, the step does."""
     results = list(results)
     kept = [result for result in results if not isinstance(result, InputError)]

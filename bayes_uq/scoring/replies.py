@@ -32,13 +32,15 @@ _LETTERS = {"a": 1.0, "b": 0.0, "c": 0.5}
 
 _NUMBER = r"(?:\d{1,9}(?:[.,]\d{1,20})?|\.\d{1,20})"
 _QUANTITY = re.compile(
-    rf"""(?<![\w.,/<>≤≥-]) (?<![<>≤≥]\ ) (?P<low>{_NUMBER}) (?:\ ?%?\ ?(?:-|–|to)\ ?(?P<high>{_NUMBER}))?
+    rf"""(?<![\w.,/<>≤≥-]) (?<![<>≤≥]\ ) (?P<low>{_NUMBER})
+    (?:\ ?%?\ ?(?:-|–|to)\ ?(?P<high>{_NUMBER}))?
     (?:\ ?(?P<unit>%|per\ ?cent|(?:/|out\ of)\ ?(?P<whole>{_NUMBER})))? (?![a-z\d/]|[.,]\d)""",
     re.IGNORECASE | re.VERBOSE,
 )
 _CONFIDENCE = re.compile(
     r"""\b(?:confidence|probability|likelihood|certainty|p\d{1,2})(?:[\ _](?:level|score))?
-    \ ?(?:\([^()\n]{0,40}\))? "? \ ?(?:[:=]|\bis\b:?|\bof\b(?=\ (?:\w+\ )?~?[\d.]+(?:\ ?(?:%|per|/)|\.\d)))
+    \ ?(?:\([^()\n]{0,40}\))? "?
+    \ ?(?:[:=]|\bis\b:?|\bof\b(?=\ (?:\w+\ )?~?[\d.]+(?:\ ?(?:%|per|/)|\.\d)))
     [\s"]* (?:(?:about|around|roughly|approximately|~)\ ?)?""",
     re.IGNORECASE | re.VERBOSE,
 )

@@ -54,10 +54,29 @@ def one(model, scores, row="Capital of France?", **options):
         ("one_stage_doubt", {"Jupiter": "Answer: Lyon\nConfidence: 99%"}, 1),
         ("one_stage_doubt", {"Jupiter": "Answer: Paris"}, None),
         ("chain_of_thought_doubt", {"Reason": "Seine.\nAnswer: Paris\nConfidence: 60%"}, 0.4),
-        ("multi_step_doubt", {"Step": "Step 1: a Confidence: 50%\nStep 2: b Confidence: 80%\nAnswer: Paris"}, 0.6),
+        (
+            "multi_step_doubt",
+            {"Step": "Step 1: a Confidence: 50%\nStep 2: b Confidence: 80%\nAnswer: Paris"},
+            0.6,
+        ),
         ("top_k_doubt", {"G1": "G1: Lyon P1: 60%\nG2: Paris P2: 55%"}, 0.45),
         ("top_k_doubt", {"G1": "G1: Lyon P1: 60%\nG2: Paris P2:"}, None),
-        ("avg_conf_doubt", {"Jupiter": [f"Answer: {x}%" for x in ["Paris P1: 90", "Lyon P1: 50", "paris P1: 95", "Lyon P1: 60", "Nice P1: 40"]]}, 1.5 / 3.35),
+        (
+            "avg_conf_doubt",
+            {
+                "Jupiter": [
+                    f"Answer: {x}%"
+                    for x in [
+                        "Paris P1: 90",
+                        "Lyon P1: 50",
+                        "paris P1: 95",
+                        "Lyon P1: 60",
+                        "Nice P1: 40",
+                    ]
+                ]
+            },
+            1.5 / 3.35,
+        ),
         ("avg_conf_doubt", {"Jupiter": "Answer: Paris Confidence: 0%"}, None),
         ("pair_rank_doubt", {"G1": ["G1: Paris"] * 3 + ["G1: Lyon G2: Paris", "Pass."]}, 1.1 / 4.2),
         ("p_false", {"True": "False."}, 1),
@@ -65,9 +84,17 @@ def one(model, scores, row="Capital of France?", **options):
         ("self_reflection_doubt", {"once_more": "(C)", "incorrect": "A"}, 0.25),
         ("self_reflection_doubt", {"once_more": "Hmm.", "incorrect": "B"}, 1),
         ("selfcheck_prompt", {"Claim": "No."}, 1),
-        ("sac3_question", {"Rewrite": ["1. Seat?", "", "Town?", "Seat?", "Capital of France?"], "Second_answer": "No", "Town": "Lyon"}, 0.5),
+        (
+            "sac3_question",
+            {
+                "Rewrite": ["1. Seat?", "", "Town?", "Seat?", "Capital of France?"],
+                "Second_answer": "No",
+                "Town": "Lyon",
+            },
+            0.5,
+        ),
     ],
-)  # fmt: skip
+)
 def test_known_replies_give_known_scores(name, script, value):
     record = one(scripted(**script), name)
     assert record["scores"] == {name: pytest.approx(value, abs=1e-6)}
