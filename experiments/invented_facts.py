@@ -65,9 +65,11 @@ def main() -> None:
     options = parser.parse_args()
     experiment, lm = Experiment("invented_facts", options), bq.load(options.model)
     people = invent(options.people, dev=options.dev, seed=options.seed)
-    methods = [method for method in RECIPES if method not in FOR_CLASSIFIERS]
-    for method in methods:
-        chosen = {"method": method, "steps": options.steps, "seed": options.seed}
+    methods: dict[str, dict] = {m: {"method": m} for m in RECIPES if m not in FOR_CLASSIFIERS}
+    # As many members as the methods that draw theirs are scored with.
+    methods["deep_ensemble --members 8"] = {"method": "deep_ensemble", "members": 8}
+    for method, chosen in methods.items():
+        chosen |= {"steps": options.steps, "seed": options.seed}
         experiment.measure(method, measure, lm, people, chosen)
     columns = {
         "Recall": "recall",
@@ -78,7 +80,7 @@ def main() -> None:
     }
     rows = [
         [f"`{method}`", *(f"{cell[key]:.2f}" if key in cell else "" for key in columns.values())]
-        for method in methods
+        for method in sorted(methods)
         if (cell := experiment.cells.get(method))
     ]
     experiment.table("invented_facts", ["Method", *columns], rows)
