@@ -1,9 +1,7 @@
-"""Telling ambiguous questions from clear ones, and answering at a safe granularity.
-
-Rows are measured in blocks, and the tables pool the blocks that there are.
-"""
+"""Telling ambiguous questions from clear ones, and answering at a safe granularity."""
 
 import argparse
+from collections import Counter
 from functools import cache
 from itertools import product
 
@@ -11,44 +9,50 @@ import numpy as np
 
 import bayes_uq as bq
 from bayes_uq.applications.clarification import DISAMBIGUATION, ENSEMBLE, clarify
-from bayes_uq.applications.granularity import drag, granola
+from bayes_uq.applications.granularity import Granola, drag, granola
 from bayes_uq.scoring.settings import DEFAULT_MODEL
-from experiments.embedded import mean_and_error, resampled, roc_area, shown
+from experiments.embedded import resampled, roc_area, shown
 from experiments.runner import ROOT, Experiment, arguments, read_jsonl
 
 SETS, CONDITIONS = {"ambigqa": "AmbigQA", "ambiginst": "AmbigInst"}, ("given", "generated")
-BLOCK = 24  # of AmbigQA's rows; a block of AmbigInst has one row for each instruction
 load = cache(bq.load)
 
 
-def block_of(options: argparse.Namespace, name: str, block: int) -> list[dict]:
+def rows_of(options: argparse.Namespace, name: str) -> list[dict]:
     if name == "ambigqa":
-        rows, half = read_jsonl(options.data / "ambigqa/dev.jsonl"), BLOCK // 2
+        rows = read_jsonl(options.data / "ambigqa/dev.jsonl")
         kinds = ([row for row in rows if row["ambiguous"] is kind] for kind in (True, False))
-        return [row for each in kinds for row in each[block * half : (block + 1) * half]]
+        return [row for each in kinds for row in each[: options.questions // 2]]
     alike: dict[str, list[dict]] = {}
     for row in read_jsonl(options.data / "ambiginst/test.jsonl"):
         alike.setdefault(row["question"], []).append(row | {"context": row["input"]})
-    return [rows[block] for rows in alike.values() if block < len(rows)]
+    return [row for rows in alike.values() for row in rows[: options.inputs]]
 
 
-def ambiguity(options: argparse.Namespace, name: str, condition: str, block: int) -> list[dict]:
-    rows, chosen = block_of(options, name, block), {"interpretations": 4, "max_reply_tokens": 64}
+def ambiguity(options: argparse.Namespace, name: str, condition: str) -> dict:
+    rows, chosen = rows_of(options, name), {"interpretations": 4, "max_reply_tokens": 64}
     if condition == "given":
         # Every row gets two readings, a clear one its own twice. Else their number would tell.
         readings = ([each["question"] for each in row["interpretations"] * 2][:2] for row in rows)
         rows, chosen = [row | {"readings": r} for row, r in zip(rows, readings, strict=True)], {}
-    records = clarify(load(options.model), rows, max_new_tokens=12, seed=options.seed, **chosen)
-    return [
-        {
-            "group": r["id"] if name == "ambigqa" else str(n),
-            "ambiguous": r["ambiguous"],
-            "verdict": r["verdict"],
-            "readings": len(r["readings"] or ()),
-        }
-        | {score: value and round(value, 4) for score, value in r["scores"].items()}
-        for n, r in enumerate(records)
-    ]
+    return summary(
+        clarify(load(options.model), rows, max_new_tokens=12, seed=options.seed, **chosen)
+    )
+
+
+def summary(records: list[dict]) -> dict:
+    """Rows of one question are resampled together. One without a score counts as clear."""
+    truth, groups = np.array([r["ambiguous"] for r in records]), [r["question"] for r in records]
+    scores = {s: np.array([r["scores"][s] or 0 for r in records]) for s in records[0]["scores"]}
+    verdicts = np.array([record["verdict"] or "failed" for record in records])
+    return {
+        "auroc": {s: resampled(roc_area, truth, each, groups=groups) for s, each in scores.items()},
+        "verdicts": {
+            kind: dict(Counter(verdicts[rows].tolist()))
+            for kind, rows in (("ambiguous", truth), ("clear", ~truth))
+        },
+        "positive_edits": (np.sign(scores["edit_ambiguity"][truth]).mean() + 1) / 2,
+    }
 
 
 def granularity(options: argparse.Namespace) -> dict:
@@ -59,56 +63,43 @@ def granularity(options: argparse.Namespace) -> dict:
         "one sample": [record["samples"][0] for record in aggregated],
         "DRAG": [record["answer"] for record in aggregated],
     }
-    return {
-        name: [
-            [text, *granola([text], [row["levels"]])] for text, row in zip(texts, rows, strict=True)
-        ]
-        for name, texts in answers.items()
-    }
+    return {name: marked(texts, rows) for name, texts in answers.items()}
 
 
-def area(rows: list[dict], score: str) -> str:
-    """A row without the score counts as clear."""
-    if score not in rows[0]:
-        return "-"
-    values, groups = [row[score] or 0 for row in rows], [row["group"] for row in rows]
-    return shown(resampled(roc_area, [row["ambiguous"] for row in rows], values, groups=groups), 2)
-
-
-def called(rows: list[dict], ambiguous: bool) -> str:
-    verdicts = [row["verdict"] for row in rows if row["ambiguous"] is ambiguous]
-    return f"{verdicts.count('ambiguous')} of {len(verdicts)}"
+def marked(answers: list[str], rows: list[dict]) -> dict:
+    marks = np.array([granola([a], [row["levels"]]) for a, row in zip(answers, rows, strict=True)])
+    return {name: resampled(np.mean, marks[:, n]) for n, name in enumerate(Granola._fields)}
 
 
 def main(options: argparse.Namespace) -> None:
     experiment, columns = Experiment("clarification", options), {}
     experiment.measure("granularity", granularity, options)
-    for block, condition, name in product(range(options.blocks), CONDITIONS, SETS):
-        cell = f"{name} {condition} {block}"
-        experiment.measure(cell, ambiguity, options, name, condition, block)
+    for condition, name in product(CONDITIONS, SETS):
+        experiment.measure(cell := f"{name} {condition}", ambiguity, options, name, condition)
         if cell in experiment.cells:
-            columns.setdefault(f"{SETS[name]}, {condition}", []).extend(experiment.cells[cell])
-    pooled = list(columns.values())
-    table = [[f"`{s}`", *(area(rows, s) for rows in pooled)] for s in ENSEMBLE + DISAMBIGUATION]
-    table.append(["ambiguous rows called so", *(called(rows, True) for rows in pooled)])
-    table.append(["clear rows called ambiguous", *(called(rows, False) for rows in pooled)])
-    signs = [[np.sign(r["edit_ambiguity"] or 0) for r in rows if r["ambiguous"]] for rows in pooled]
-    table.append(
-        ["ambiguous rows with Δ > 0, ties half", *(f"{(np.mean(s) + 1) / 2:.0%}" for s in signs)]
-    )
-    table.append(
-        ["rows without a verdict", *(sum(not r["verdict"] for r in rows) for rows in pooled)]
-    )
+            columns[f"{SETS[name]}, {condition}"] = experiment.cells[cell]
+    found = list(columns.values())
+    table = [
+        [f"`{s}`", *(shown(c["auroc"][s], 2) if s in c["auroc"] else "-" for c in found)]
+        for s in ENSEMBLE + DISAMBIGUATION
+    ]
+    for kind in ("ambiguous", "clear"):
+        counts = (Counter(c["verdicts"][kind]) for c in found)
+        called = (f"{each['ambiguous']} of {each.total()}" for each in counts)
+        table.append([f"{kind} rows called `ambiguous`", *called])
+    shares = (f"{c['positive_edits']:.0%}" for c in found)
+    table.append(["ambiguous rows with Δ > 0, ties half", *shares])
     experiment.table("clarify", ["", *columns], table)
     table = [
-        [name, *(mean_and_error(column, digits=2) for column in list(zip(*marks, strict=True))[1:])]
-        for name, marks in experiment.cells.get("granularity", {}).items()
+        [name, *(shown(figure, 2) for figure in figures.values())]
+        for name, figures in experiment.cells.get("granularity", {}).items()
     ]
-    experiment.table("granola", ["answer", "accuracy", "informativeness", "abstentions"], table)
+    experiment.table("granola", ["answer", *Granola._fields], table)
 
 
 if __name__ == "__main__":
     parser = arguments(__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--blocks", type=int, default=4)
+    parser.add_argument("--questions", type=int, default=24, help="of AmbigQA")
+    parser.add_argument("--inputs", type=int, default=1, help="for each instruction of AmbigInst")
     main(parser.parse_args())
