@@ -55,7 +55,7 @@ def test_the_regression_is_scikit_learn_s(noise):
     y = x[:, 0] + noise * random.normal(size=300) > 1.8
     path = ridge_path(np.c_[np.ones(300), x], y)
     for penalty, weights in zip(PENALTIES[::4], path[::4], strict=True):
-        fit = LogisticRegression(C=1 / penalty, solver="newton-cholesky", tol=1e-10).fit(x, y)
+        fit = LogisticRegression(alpha=penalty, solver="newton-cholesky", tol=1e-10).fit(x, y)
         assert weights == pytest.approx([*fit.intercept_, *fit.coef_[0]], abs=1e-5)
 
 
