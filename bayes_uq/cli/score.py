@@ -96,9 +96,7 @@ def run(arguments: argparse.Namespace) -> int:
                 report("The rows bring their text, so no model is used. --model adds likelihoods.")
             counts = _show(job, arguments.out, every_score=settings.scores is not None)
     finally:
-        for endpoint in (model, settings.verifier):
-            if hasattr(endpoint, "usage"):
-                report(f"{endpoint.model}: {endpoint.usage}")
+        report_usage(model, settings.verifier)
     _summarise(job.rows, counts, arguments.out)
     return 1 if counts["unanswered"] else 0
 
@@ -128,6 +126,13 @@ def chosen_model(arguments: argparse.Namespace, role: str, served_at: str) -> An
     cache = False if arguments.reply_cache == "off" else arguments.reply_cache
     given = {"concurrency": arguments.concurrency, "timeout": arguments.timeout, "cache": cache}
     return Endpoint(url, name, **{key: value for key, value in given.items() if value is not None})
+
+
+def report_usage(*models: Any) -> None:
+    """What each of them that is an endpoint was asked."""
+    for endpoint in models:
+        if hasattr(endpoint, "usage"):
+            report(f"{endpoint.model}: {endpoint.usage}")
 
 
 def _show(job: "Run", out: Path | None, *, every_score: bool) -> Counter[str]:
