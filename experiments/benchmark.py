@@ -37,8 +37,7 @@ SOURCE = "sciq"  # of the calibration that is carried over, and the large model'
 COSTLY_SETS = ("sciq", "webquestions")
 # Those that LM-Polygraph has too, here as this library computes them for the same answers.
 SHARED = (
-    *("sequence_nll", "perplexity", "mean_token_entropy", "negative_pmi"),
-    *("negative_conditional_pmi", "p_false", "predictive_entropy"),
+    *("sequence_nll", "perplexity", "mean_token_entropy", "predictive_entropy"),
     *("length_normalised_entropy", "semantic_entropy", "discrete_semantic_entropy"),
     *("cocoa_nll", "cocoa_mean_nll", "cocoa_entropy", "lexical_distance", "eigenscore"),
     *("num_semantic_sets", "soft_kernel_entropy", "semantic_sparsity"),
@@ -55,6 +54,7 @@ SCORES = (
     *("answer_eccentricity", "kernel_entropy", "num_meanings", "distinct_share"),
 )
 COSTLY = (
+    *("negative_pmi", "negative_conditional_pmi", "p_false"),
     *("token_sar", "ccp_complement", "p_false_with_samples", "self_reflection_doubt"),
     *("stated_doubt", "sac3_self", "total", "aleatoric", "epistemic"),
 )
@@ -74,7 +74,7 @@ class Benchmark:
         self._scored, self._calibration = cache(self._score_split), cache(self._calibrate)
 
     def main(self, name: str) -> dict:
-        fit, test = SETS[name]
+        fit, test = self._splits(name)
         found = {}
         for inputs in INPUTS:
             calibration = self._calibration(name, inputs)
@@ -102,20 +102,27 @@ class Benchmark:
     def surrogate(self) -> dict:
         """With the large model's likelihood of the small model's answers as one more score."""
         asked = {"scores": "surrogate_nll", "surrogate": self._options.large_model}
-        fit, test = (
+        *fit, test = (
             self._add(self._scored(SOURCE, split), f"{SOURCE}-{split}-surrogate", **asked)
-            for split in SETS[SOURCE]
+            for split in filter(None, self._splits(SOURCE))
         )
-        calibration = bq.calibrate(fit, scores=[*INPUTS["free"], "surrogate_nll"])
-        return figures(bq.evaluate(test, calibration=calibration), calibrated=[NAME])
+        calibration = bq.calibrate(
+            fit[0] if fit else test, scores=[*INPUTS["free"], "surrogate_nll"]
+        )
+        judged = bq.evaluate(test, calibration=calibration) if fit else calibration.evaluation
+        return figures(judged, calibrated=[NAME])
 
     def large(self) -> dict:
         options, split = self._options, SETS[SOURCE][1]
         source, name = options.data / SOURCE / f"{split}.jsonl", f"{SOURCE}-{split}-large"
         return figures(bq.evaluate(self._score(source, name, options.large_rows, large=True)))
 
-    def _calibrate(self, name: str, inputs: str) -> Calibration:
+    def _splits(self, name: str) -> tuple[str | None, str]:
         fit, test = SETS[name]
+        return fit if self._options.fit_rows else None, test
+
+    def _calibrate(self, name: str, inputs: str) -> Calibration:
+        fit, test = self._splits(name)
         scored = self._scored(name, fit or test)
         return bq.calibrate(scored, scores=INPUTS[inputs], seed=self._options.seed)
 
@@ -291,7 +298,7 @@ if __name__ == "__main__":
     add("--large-model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     add("--nli", default=Settings.nli)
     add("--rows", type=int, default=500, help="test rows of each set without passages")
-    add("--fit-rows", type=int, default=500, help="of those sets, for the calibration")
+    add("--fit-rows", type=int, default=500, help="for their calibration; 0 cross-fits it")
     add("--passage-rows", type=int, default=500, help="of each set with passages")
     add("--costly-rows", type=int, default=200, help="that get the costly scores")
     add("--large-rows", type=int, default=500, help="that the large model answers")
