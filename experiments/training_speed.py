@@ -14,23 +14,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
 
 import bayes_uq as bq
 from bayes_uq.api.loading import keep_compiled_programs
-from bayes_uq.models.checkpoint import open_checkpoint
+from bayes_uq.models.checkpoint import choose_dtype, open_checkpoint
 from bayes_uq.models.encoder_families import load_encoder
 from experiments.runner import Experiment, arguments
 from experiments.uci import read_table
 
 PEER = Path(__file__).parent / "peers" / "torch_posteriors.py"
 MODEL, CLASSES, BATCH, LENGTH = "sentence-transformers/all-MiniLM-L6-v2", 4, 16, 32
-RANK, MEMBERS, FEATURES, LAPLACE_BATCHES, SIZE = 8, 8, 1024, 8, 10_000
+RANK, MEMBERS, LAPLACE_BATCHES, SIZE = 8, 8, 4, 10_000
 INDUCING, GP_BATCH, GP_MEMBERS = 100, 256, 100
-BURST = 0.7  # seconds for which a call is repeated
+BURST = 0.5  # seconds for which a call is repeated
+DTYPE = choose_dtype(None).name  # where bfloat16 is emulated, nobody's best dtype is bfloat16
 LINEAR = ("*_proj", "pooler", "head")
 KEY = jax.random.key(0)
 IDS = np.random.default_rng(0).integers(1000, 20_000, (BATCH, LENGTH), np.int32)
@@ -72,7 +72,6 @@ CASES = {
         ("posteriors",),
         ("train",),
     ),
-    "sngp": Case("SNGP", bq.sngp(features=FEATURES, where=LINEAR[:2]), ("probly",)),
     "laplace_head": Case(
         "Laplace, head", bq.laplace(structure="kronecker", prior_std=1.0), ("laplace-torch",)
     ),
@@ -84,7 +83,7 @@ CASES = {
 @cache
 def classifier() -> nnx.Module:
     checkpoint = open_checkpoint(MODEL)
-    return load_encoder(checkpoint, num_labels=CLASSES, key=KEY, dtype=jnp.bfloat16)
+    return load_encoder(checkpoint, num_labels=CLASSES, key=KEY, dtype=DTYPE)
 
 
 def seconds(call: Callable[[], Any]) -> float:
@@ -99,10 +98,10 @@ def seconds(call: Callable[[], Any]) -> float:
 
 
 def step_seconds(fit: Callable[..., Any], steps: int) -> float:
-    """Within `fit`: the median of the last three of five stretches of this many steps."""
+    """Within `fit`: the median of the last three of four stretches of this many steps."""
     times: list[float] = []
-    fit(steps=5 * steps, report_every=steps, report=lambda _: times.append(time.perf_counter()))
-    return float(np.median(np.diff(times)[-3:])) / steps
+    fit(steps=4 * steps, report_every=steps, report=lambda _: times.append(time.perf_counter()))
+    return float(np.median(np.diff(times))) / steps
 
 
 def ours(name: str, job: str, table: np.ndarray) -> Callable[[], float]:
@@ -149,7 +148,7 @@ def head_cost(method: Any) -> dict[str, float]:
     graph, state = nnx.split(model)
     plain = partial(jax.jit(lambda state, ids: nnx.merge(graph, state)(ids)), state, IDS)
     members = partial(bq.predict, posterior, IDS, key=KEY, members=MEMBERS)
-    times = np.empty((31, 2))
+    times = np.empty((12, 2))
     for place in np.ndindex(times.shape):
         began = time.perf_counter()
         jax.block_until_ready((plain, members)[place[1]]())
@@ -170,7 +169,7 @@ def memory(name: str, members: int) -> dict[str, int]:
 HEADS = {
     "Ensemble": CASES["ensemble_head"].method,
     "Laplace": CASES["laplace_head"].method,
-    "SNGP": CASES["sngp"].method,
+    "SNGP": bq.sngp(on="head"),
     "Deep GP": bq.deep_gp(on="head"),
 }
 MEMORY = {name: (1, 64) for name in ("dropout", "ensemble_lora", "ensemble_head")}
@@ -230,7 +229,8 @@ def main() -> None:
         pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, **pipes) as worker:
             assert worker.stdout
-            worker.stdout.readline()  # its imports must not run during a timing
+            versions = json.loads(worker.stdout.readline())  # also waits for its imports
+            experiment.measure("versions", dict, versions)
             for name, case in CASES.items():
                 for job in case.jobs:
                     experiment.measure(f"{name}/{job}", compare, name, job, table, worker)

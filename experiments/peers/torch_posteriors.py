@@ -11,7 +11,9 @@ import statistics
 import sys
 import time
 from contextlib import redirect_stdout
-from types import SimpleNamespace
+from importlib import import_module
+from importlib.metadata import version
+from types import ModuleType, SimpleNamespace
 
 import gpytorch as gp
 import numpy as np
@@ -22,11 +24,12 @@ import torchopt
 import transformers as hf
 from bayesian_torch.models.dnn_to_bnn import dnn_to_bnn, get_kl_loss
 from laplace import Laplace
-from probly import method as probly
-from probly.layers.torch import BayesLinear
-from probly.representer import representer
 from torch import nn
 from torch.nn.functional import cross_entropy
+
+# probly's image data sets would import torchvision, which must match torch's build.
+sys.modules["probly.data"] = ModuleType("data")
+probly = import_module("probly.representation")
 
 S = SimpleNamespace(**json.loads(sys.argv[1]))
 IDS = torch.randint(1000, 20_000, (S.batch, S.length))
@@ -97,30 +100,25 @@ def peft_ensemble(dtype):
     return lambda: each(lambda number: steps[number]()), lambda: each(lambda _: model(IDS))
 
 
+def represented(model):
+    return lambda: model.predict_representation(IDS, S.members, logits=True)
+
+
 def probly_dropout(dtype):
-    model = probly.dropout(Classifier(dtype), p=0.1).train()
-    return adam(model, lambda: nll(model)), passes(model)
+    model = probly.Dropout(Classifier(dtype), p=0.1).train()
+    return adam(model, lambda: nll(model)), represented(model)
 
 
 def probly_bayesian(dtype):
-    model = probly.bayesian(linear_only(dtype), use_base_weights=True, posterior_std=1e-3).to(dtype)
-    layers = [layer for layer in model.modules() if isinstance(layer, BayesLinear)]
-    step = adam(model, lambda: nll(model) + sum(x.kl_divergence for x in layers) / S.size)
-    return step, passes(model)
+    model = probly.Bayesian(linear_only(dtype), use_base_weights=True, posterior_std=1e-3).to(dtype)
+    return adam(model, lambda: nll(model) + model.kl_divergence / S.size), represented(model)
 
 
 def probly_heads(dtype):
     model = Classifier(dtype)
     head, model.head = model.head, nn.Identity()
-    members = probly.subensemble(model, num_heads=S.members, head=head)
-    return None, lambda: [member(IDS) for member in members]
-
-
-def probly_sngp(dtype):
-    model = probly.sngp(linear_only(dtype), num_random_features=S.features).to(dtype)
-    step = adam(model, lambda: cross_entropy(model.train()(IDS)[0].float(), LABELS))
-    step()
-    return step, lambda: representer(model.eval(), num_samples=S.members).represent(IDS)
+    members = probly.SubEnsemble(model, S.members, head)
+    return None, lambda: members.predict_representation(IDS, logits=True)
 
 
 def linear_only(dtype):
@@ -175,8 +173,6 @@ def laplace_torch(model, subset, **options):
 
     @torch.enable_grad()
     def predict():
-        if not laplace.n_data:
-            laplace.fit(loader)
         return laplace.predictive_samples(IDS, pred_type="glm", n_samples=S.members)
 
     return lambda: laplace.fit(loader), predict
@@ -242,7 +238,6 @@ BUILDERS = {
     ("probly", "dropout"): probly_dropout,
     ("probly", "variational"): probly_bayesian,
     ("probly", "ensemble_head"): probly_heads,
-    ("probly", "sngp"): probly_sngp,
     ("bayesian-torch", "variational"): lambda dtype: bayesian_torch(dtype, "Reparameterization"),
     ("bayesian-torch", "flipout"): lambda dtype: bayesian_torch(dtype, "Flipout"),
     ("posteriors", "variational"): lambda dtype: posteriors_vi(linear_only(dtype)),
@@ -257,8 +252,11 @@ BUILDERS = {
 
 
 def seconds(call):
-    """The median of the calls that fill a burst, after one to warm up."""
+    """The median of the calls that fill a burst, after one to warm up if calls are short."""
+    began = time.perf_counter()
     call()
+    if (first := time.perf_counter() - began) > 10:
+        return first
     times = []
     while not times or sum(times) < S.burst:
         began = time.perf_counter()
@@ -271,15 +269,18 @@ def measure(peer, method, job):
     found = {}
     # Cholesky factors have no bfloat16 form.
     whole_factors = method in ("deep_gp", "laplace_lora")
-    for dtype in ["float32"] if whole_factors else ["bfloat16", "float32"]:
+    for dtype in ["float32"] if whole_factors else sorted({S.dtype, "float32"}):
         train, predict = BUILDERS[peer, method](getattr(torch, dtype))
+        if peer == "laplace-torch" and job == "predict":
+            train()
         found[dtype] = seconds(train if job == "train" else torch.no_grad()(predict))
     return found
 
 
 if __name__ == "__main__":
     hf.logging.disable_progress_bar()
-    print("ready", flush=True)
+    packages = "torch transformers peft probly posteriors laplace-torch bayesian-torch gpytorch"
+    print(json.dumps({name: version(name) for name in packages.split()}), flush=True)
     for line in sys.stdin:
         with redirect_stdout(sys.stderr):
             found = measure(*line.split())
