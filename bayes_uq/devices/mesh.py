@@ -113,6 +113,8 @@ def sharding_of(mesh: Mesh, shape: tuple[int, ...] = (), **axes: int | None) -> 
     for name, axis in axes.items():
         if axis is not None and -len(shape) <= axis < len(shape):
             names[axis] = along(mesh, name, shape[axis])
+    while names and names[-1] is None:  # as JAX spells its results, so that `jit` sees no change
+        names.pop()
     return NamedSharding(mesh, PartitionSpec(*names))
 
 

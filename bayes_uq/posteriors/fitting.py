@@ -200,7 +200,8 @@ def _many_steps(
     def unfinished(carry: tuple[State, Array]) -> Array:
         return (carry[0].step < first + steps) & jnp.isfinite(carry[1])
 
-    return jax.lax.while_loop(unfinished, body, (state, jnp.float32(0)))
+    state, total = jax.lax.while_loop(unfinished, body, (state, jnp.float32(0)))
+    return problem.spread(state), total  # as it came, or the next call would compile again
 
 
 def _validate(problem: Problem, state: State, batches: Arrays | Stream) -> float:

@@ -75,7 +75,8 @@ def shares(mesh):
     """What a device holds, as a share of the whole."""
 
     def share(arrays):
-        return bytes_per_device(arrays) / sum(a.nbytes for a in jax.tree.leaves(arrays))
+        sizes = {id(array): array.nbytes for array in jax.tree.leaves(arrays)}  # the head is tied
+        return bytes_per_device(arrays) / sum(sizes.values())
 
     ensemble = bq.wrap(Network(), METHODS["deep_ensemble"]())
     options = {"size": 1, "steps": 1, "key": jax.random.key(0), "mesh": mesh}
