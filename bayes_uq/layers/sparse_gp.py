@@ -1,6 +1,6 @@
 """One sparse variational GP layer (Hensman et al. 2013), whitened, with an RBF kernel."""
 
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -63,8 +63,8 @@ class SparseGP(nnx.Module):
         amplitudes = parts[1].reshape(2, FREQUENCIES, outputs) * FREQUENCIES**-0.5
         jitter, noise = parts[2].reshape(2, inducing, outputs)
 
-        angles = dot(jnp.concatenate([z, x]), frequencies)
-        prior = dot(jnp.cos(angles), amplitudes[0]) + dot(jnp.sin(angles), amplitudes[1])
+        cos, sin = cos_and_sin(dot(jnp.concatenate([z, x]), frequencies))
+        prior = dot(cos, amplitudes[0]) + dot(sin, amplitudes[1])
         drawn = jnp.einsum("oji,jo->io", root, noise, precision="highest")
         correction = drawn - dot(whitener, prior[:inducing] + JITTER**0.5 * jitter)
         a, std = self._project(x, whitener), jnp.exp(self.log_std[...])
@@ -95,6 +95,18 @@ class SparseGP(nnx.Module):
         distances = squared_distances(self.inducing[...] / length, x / length)
         # The cap keeps products of far points' values from going subnormal, which is slow.
         return dot(whitener, jnp.exp(-jnp.clip(distances, 0, 60) / 2))
+
+
+def cos_and_sin(angles: Float[Array, "*shape"]) -> tuple[Array, Array]:
+    """By polynomials, to about 1e-6. XLA's own are not vectorised on a CPU, and dominate a draw."""
+    turns = angles / (2 * np.pi)
+    r = turns - jnp.floor(turns + 0.5)
+    nodes = np.cos(np.pi * (np.arange(32) + 0.5) / 64) / 2  # Chebyshev's, in half a turn
+
+    def fitted(values: np.ndarray) -> Array:
+        return reduce(lambda y, c: y * r**2 + c, np.polyfit(nodes**2, values, 6).tolist())
+
+    return fitted(np.cos(2 * np.pi * nodes)), r * fitted(np.sin(2 * np.pi * nodes) / nodes)
 
 
 def squared_distances(x: Float[Array, "n dims"], z: Float[Array, "m dims"]) -> Float[Array, "n m"]:

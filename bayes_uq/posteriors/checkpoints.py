@@ -5,14 +5,18 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import PyTree
 
 from bayes_uq.devices.hosts import on_first
+from bayes_uq.devices.mesh import to_host
 from bayes_uq.errors import InputError
 from bayes_uq.posteriors.batches import Arrays, Stream
 from bayes_uq.posteriors.saving import base_identity, digest, encode, read_arrays, to_bytes
 from bayes_uq.posteriors.training import Problem, State
 from bayes_uq.records.atomic import refuse_special_file, write_atomically
+
+_START = "starting point"
 
 
 class Checkpoint:
@@ -30,7 +34,8 @@ class Checkpoint:
             "model": json.dumps(base_identity(problem.posterior)),
             "steps": str(problem.steps),
             "optimizer": problem.optimizer.digest,
-            "key or starting point": digest(jax.tree.leaves(_raw(first))),
+            "key": digest([jax.random.key_data(first.key)]),
+            _START: json.dumps(_sample(_raw(first._replace(optimizer=None)))),
             "size": str(problem.size),
             "data": digest(_given(batches.data)) if arrays else "",  # type: ignore[union-attr]
             "batch size": str(getattr(batches, "batch_size", "")),
@@ -41,7 +46,7 @@ class Checkpoint:
         if not on_first(self.path.exists):
             self.write(first)  # a path that cannot be written fails now, not after an hour
         arrays, run = read_arrays(self.path)
-        if changed := [name for name in self.run if run.get(name) != self.run[name]]:
+        if changed := [name for name in self.run if not _same(name, run, self.run)]:
             raise InputError(
                 f"{self.path} is not a checkpoint of this run: it differs in {', '.join(changed)}. "
                 "Delete it to start again, or give another path."
@@ -60,6 +65,19 @@ class Checkpoint:
         arrays = {str(number): leaf for number, leaf in enumerate(jax.tree.leaves(_raw(state)))}
         contents = to_bytes(arrays, self.run)
         on_first(lambda: write_atomically(self.path, contents))
+
+
+def _sample(state: State) -> list[float]:
+    """A few values of each array. A digest would change with the rounding of another mesh."""
+    arrays = (np.ravel(to_host(leaf)) for leaf in jax.tree.leaves(state))
+    return [float(value) for array in arrays for value in array[:: len(array) // 8 + 1]]
+
+
+def _same(name: str, saved: dict[str, str], run: dict[str, str]) -> bool:
+    if name != _START or name not in saved:
+        return saved.get(name) == run[name]
+    old, new = json.loads(saved[name]), json.loads(run[name])
+    return len(old) == len(new) and np.allclose(old, new, rtol=1e-4, atol=1e-5, equal_nan=True)
 
 
 def _given(data: PyTree) -> list[jax.Array]:

@@ -17,6 +17,7 @@ from bayes_uq.layers.product import use_product
 from bayes_uq.layers.select import Paths
 from bayes_uq.layers.sharding import shard
 from bayes_uq.posteriors.likelihoods import Likelihood, run_model
+from bayes_uq.posteriors.members import map_members
 from bayes_uq.posteriors.method import Method
 
 DEFAULT_MEMBERS = 8
@@ -193,4 +194,9 @@ def _predict(
             arrays = constrain(arrays, mesh, data=0)
     leaves = [c if a is None else a for a, c in zip(arrays, constants, strict=True)]
     inputs, options = layout.unflatten(leaves)
-    return jax.vmap(lambda member: posterior.apply(member, *inputs, **options))(members)
+
+    def output(member: Weights) -> PyTree:
+        return posterior.apply(member, *inputs, **options)
+
+    on_cpu = mesh is None and jax.default_backend() == "cpu"
+    return map_members(output, members) if on_cpu else jax.vmap(output)(members)

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import bayes_uq as bq
 from bayes_uq.layers.gp_heads import DeepGPHead
-from bayes_uq.layers.sparse_gp import JITTER, SparseGP
+from bayes_uq.layers.sparse_gp import JITTER, SparseGP, cos_and_sin
 from tests.posteriors.conjugate import KEY
 from tests.posteriors.gp_oracles import rbf
 
@@ -76,6 +76,11 @@ def test_values_and_gradients_agree_with_the_unwhitened_formulas():
         )
         along = (np.asarray(getattr(gradient, name).get_value()) * step).sum()
         assert_allclose(along, (up - down) / 2e-6, rtol=2e-3, err_msg=name)
+
+
+def test_the_polynomial_waves_are_numpys():
+    angles = np.linspace(-10, 10, 2001, dtype=np.float32)
+    assert_allclose(jax.jit(cos_and_sin)(angles), [np.cos(angles), np.sin(angles)], atol=3e-6)
 
 
 def test_a_silent_hidden_layer_passes_its_input_on():

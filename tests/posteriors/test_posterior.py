@@ -49,6 +49,26 @@ def test_a_member_is_one_function_whatever_the_batch_or_member_count(posterior):
     assert bq.decompose(whole).epistemic.min() > 0
 
 
+@pytest.mark.parametrize("rows", [2**12, 2**14])  # two members at a time, and one
+def test_on_large_batches_members_take_turns_and_common_layers_still_run_once(rows):
+    rngs, runs = nnx.Rngs(0), []
+
+    def count(x):
+        jax.debug.callback(lambda: runs.append(1))
+        return x
+
+    model = nnx.Sequential(count, nnx.Linear(4, 64, rngs=rngs), nnx.Linear(64, 1, rngs=rngs))
+    posterior = bq.wrap(model, bq.mc_dropout(0.5, where="layers.2"))
+    x = np.random.default_rng(0).standard_normal((rows, 4), np.float32)
+    program = jax.jit(lambda x: bq.predict(posterior, x, key=KEY, members=32)).lower(x).compile()
+    outputs = np.asarray(program(x))
+    jax.effects_barrier()
+    assert len(runs) == 1
+    assert program.memory_analysis().temp_size_in_bytes < 8 * (rows * 64 * 4)
+    expected = bq.predict(posterior, x[:3], key=KEY, members=32)
+    chex.assert_trees_all_close(outputs[:, :3], expected, atol=1e-5)
+
+
 def test_a_models_own_dropout_is_used_at_its_rate_and_its_mode_is_kept():
     model = Transformer(dropout=0.25, rngs=nnx.Rngs(0))
     posterior = bq.wrap(model, bq.mc_dropout())
