@@ -42,7 +42,9 @@ def main(options: argparse.Namespace) -> None:
         experiment.measure(cold, run, README_COMMAND, cache, 1)
         if warm not in experiment.cells and not any(Path(cache).iterdir()):
             run(README_COMMAND, cache, 1)
-        experiment.measure(warm, run, README_COMMAND, cache, 3)
+        experiment.measure(warm, run, README_COMMAND, cache, 2)
+        halved = [*README_COMMAND, "--dtype", "bfloat16"]
+        experiment.measure("the same with `--dtype bfloat16`, first run", run, halved, cache, 1)
     rows = [
         [k, f"{v['seconds']:.1f}", f"{v['gigabytes']:.2f}"] for k, v in experiment.cells.items()
     ]
