@@ -50,13 +50,14 @@ METHODS = {
 class Network(nnx.Module):
     def __init__(self):
         rngs = nnx.Rngs(0)
-        self.body, self.head = nnx.Linear(4, 8, rngs=rngs), nnx.Linear(8, 4, rngs=rngs)
+        self.body = nnx.Linear(4, 8, use_bias=False, rngs=rngs)  # each array takes time to compile
+        self.head = nnx.Linear(8, 4, rngs=rngs)
 
     def __call__(self, x):
         return self.head(jax.nn.tanh(self.body(x)))
 
 
-def fit_and_predict(name, mesh):
+def fit_and_predict(name, mesh, **options):
     random, key = np.random.default_rng(0), jax.random.key(0)
     x, y = random.normal(size=(64, 4)).astype(np.float32), random.integers(4, size=64)
     posterior = bq.wrap(
@@ -65,7 +66,7 @@ def fit_and_predict(name, mesh):
     if name == "tfb":
         trained = jax.tree.map(lambda w: np.float32(random.normal(size=w.shape)), posterior.params)
         posterior = bq.around(posterior.updated(params=trained), METHODS[name]())
-    options = {"likelihood": "categorical", "key": key, "mesh": mesh}
+    options |= {"likelihood": "categorical", "key": key, "mesh": mesh}
     steps = None if name in ("nuts", "tfb") else 12
     fitted = bq.fit(posterior, (x, y), steps=steps, batch_size=64, **options)
     return to_host(bq.predict(fitted, x[:4], key=key)).tolist()
@@ -143,6 +144,8 @@ def devices(folder):
     for out, mesh in (("one", ONE), ("devices", SQUARE)):
         score(folder, out, mesh)
         found = {name: fit_and_predict(name, mesh) for name in METHODS} | {"shares": shares(mesh)}
+        # The second mesh resumes this, though it rounds the first spectral norms in its own way.
+        found["resumed"] = fit_and_predict("sngp", mesh, checkpoint=folder / "sngp")
         found["accelerator"] = as_on_an_accelerator(mesh)
         (folder / f"{out}.json").write_text(json.dumps(found))
     (folder / "resumed.jsonl").write_bytes((whole := (folder / "hosts.jsonl").read_bytes())[:-400])

@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 
-import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -22,8 +21,6 @@ def start(job, folder, devices, **variables):
         "JAX_COMPILATION_CACHE_DIR": folder / "compiled",
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
     }
-    if jax.__version_info__ < (0, 11):  # the older emitters compile in half the time
-        variables["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
     environment = {k: v for k, v in os.environ.items() if "proxy" not in k.lower()}
     return subprocess.Popen(
         [sys.executable, "-m", "tests.devices.jobs", job, folder],
@@ -76,7 +73,8 @@ def test_every_method_and_score_give_the_results_of_one_device(tmp_path):
             assert np.ptp(one[name], axis=0).max() > 1e-4, name
             np.testing.assert_allclose(found[name], one[name], atol=1e-4, err_msg=f"{run} {name}")
     [found] = read(tmp_path / "devices.json")
-    np.testing.assert_allclose(found["accelerator"], one["accelerator"], atol=1e-4)
+    for name in ("accelerator", "resumed"):
+        np.testing.assert_allclose(found[name], one[name], atol=1e-4, err_msg=name)
 
     expected = read(tmp_path / "one.jsonl")
     assert [row["question"] for row in expected] == [row["question"] for row in QUESTIONS]

@@ -54,6 +54,8 @@ def test_a_killed_run_resumes_to_the_same_result(data, tmp_path):
     chex.assert_trees_all_equal(resumed.params, whole.params, strict=True)
     with pytest.raises(bq.InputError, match="differs in key"):
         fit_line(method, data, key=jax.random.key(1), **options)
+    with pytest.raises(bq.InputError, match="differs in starting point"):
+        bq.fit(bq.wrap(whole.module(), method), data, key=KEY, **options)
 
 
 def test_validation_figures_are_reported_and_nothing_is_printed(capsys):
