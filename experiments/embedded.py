@@ -27,10 +27,15 @@ def cached(
     cache: Path, texts: Sequence[str], model: str = DEFAULT_ENCODER, embedding: str = "prompt"
 ) -> np.ndarray:
     """The texts' features."""
-    digest = hashlib.sha256(json.dumps([model, embedding, texts]).encode()).hexdigest()
+    return kept(cache, [model, embedding, texts], lambda: embed(texts, model, embedding=embedding))
+
+
+def kept(cache: Path, inputs: list, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    """An array that is computed only once for the same inputs."""
+    digest = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
     if not (path := cache / f"{digest[:16]}.npy").exists():
         cache.mkdir(parents=True, exist_ok=True)
-        np.save(path, embed(texts, model, embedding=embedding))
+        np.save(path, compute())
     return np.load(path)
 
 

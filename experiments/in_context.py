@@ -51,6 +51,6 @@ def main(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = arguments(__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--pool", type=int, default=48)
-    parser.add_argument("--rows", type=int, default=100)
+    parser.add_argument("--pool", type=int, default=24)
+    parser.add_argument("--rows", type=int, default=60)
     main(parser.parse_args())

@@ -2,7 +2,6 @@
 
 import argparse
 import subprocess
-from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,7 +15,7 @@ from bayes_uq.evaluation.metrics import aupr
 from bayes_uq.models.checkpoint import choose_dtype
 from bayes_uq.scoring.nli import NLI
 from bayes_uq.scoring.settings import Settings
-from experiments.embedded import feature_arguments, labelled, resampled, shown
+from experiments.embedded import feature_arguments, kept, labelled, resampled, shown
 from experiments.runner import ROOT, Experiment, read_jsonl
 
 FLIPPED = 0.1
@@ -85,24 +84,23 @@ def verdicts(options: argparse.Namespace) -> dict:
     }
 
 
-@cache
-def nli() -> NLI:
-    keep_compiled_programs()
-    return NLI(Settings.nli, choose_dtype(None))
-
-
-def pair_features(rows: list[dict]) -> np.ndarray:
+def pair_features(options: argparse.Namespace, rows: list[dict]) -> np.ndarray:
     """An NLI model's log-probabilities. A sentence encoder sees little of how two texts relate."""
     pairs = [(row["premise"], row["hypothesis"]) for row in rows]
-    found = nli()(pairs)
-    return np.log([found[pair] for pair in pairs])
+
+    def compute() -> np.ndarray:
+        keep_compiled_programs()
+        found = NLI(Settings.nli, choose_dtype(None))(pairs)
+        return np.log([found[pair] for pair in pairs])
+
+    return kept(options.cache, [Settings.nli, pairs], compute)
 
 
 def varierr(options: argparse.Namespace) -> dict:
     rows = read_jsonl(options.data / "varierr/test.jsonl")
     given = [(n, c) for n, row in enumerate(rows) for c in CLASSES if row["label_counts"].get(c)]
     x, labels = (
-        pair_features(rows)[[n for n, _ in given]],
+        pair_features(options, rows)[[n for n, _ in given]],
         np.array([CLASSES.index(c) for _, c in given]),
     )
     wrong = np.array([c in rows[n]["error_labels"] for n, c in given])
@@ -112,7 +110,7 @@ def varierr(options: argparse.Namespace) -> dict:
 def chaosnli(options: argparse.Namespace) -> dict:
     rows = read_jsonl(options.data / "chaosnli/test.jsonl")
     counts = np.array([[row["label_counts"][c] for c in CLASSES] for row in rows])
-    x, people = pair_features(rows), entropy(counts, axis=1)
+    x, people = pair_features(options, rows), entropy(counts, axis=1)
     random = np.random.default_rng(options.seed)
     found = audit_features(x, [random.choice(3, p=n / n.sum()) for n in counts])  # one rater each
     scores = {"`aleatoric`": found.aleatoric, "`epistemic`": found.epistemic}

@@ -13,10 +13,9 @@ from experiments.embedded import cached, feature_arguments, labelled, resampled,
 from experiments.runner import Experiment, read_jsonl
 
 BASELINE = "1 - highest probability"
-LARGER, DECODER = "sentence-transformers/all-MiniLM-L12-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CLINC = [(DEFAULT_ENCODER, method) for method in (BASELINE, *DISTANCES, *HEADS)]
-CLINC += [(LARGER, BASELINE), (LARGER, DISTANCES[1])]
-FITTED, TESTED = 160, 60  # of each kind of question, for the decoder
+FITTED, TESTED = 100, 50  # of each kind of question, for the decoder
 
 
 def clinc(options: argparse.Namespace, model: str, method: str) -> dict:

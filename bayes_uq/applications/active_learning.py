@@ -1,5 +1,6 @@
 """What to label next."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,11 +12,12 @@ from scipy.special import entr
 
 from bayes_uq.applications import files
 from bayes_uq.applications.arrays import as_features, number_labels
-from bayes_uq.applications.embedding import Features
+from bayes_uq.applications.embedding import Embedder, Features
 from bayes_uq.applications.heads import Head, fit_head
 from bayes_uq.applications.options import STOCHASTIC, Selection
 from bayes_uq.errors import InputError
 from bayes_uq.measures.acquisition import batch_bald, stochastic_batch
+from bayes_uq.records.examples import Examples
 from bayes_uq.records.rows import Row, Rows
 
 SHORTLIST = 1024  # rows of highest BALD that BatchBALD picks among, or four for each pick
@@ -124,7 +126,8 @@ def select_records(
     rows: Rows, labelled: Rows | None, options: Selection, out: Path | None = None
 ) -> Iterator[Row]:
     """`select`, written to `out`."""
-    examples, more = files.read(rows), None if labelled is None else files.read(labelled)
+    examples = files.read(files.collection(rows))
+    more = None if labelled is None else files.read(files.collection(labelled))
     both = [each for each in (examples, more) if each is not None]
     located = [pair for each in both for pair in zip(each.places, each.rows, strict=True)]
     known = [(where, row) for where, row in located if "label" in row]
@@ -137,24 +140,35 @@ def select_records(
         raise InputError(
             "Every text has a label already. Leave 'label' empty on those to pick from."
         )
-    count = min(options.count, len(pool))
 
     def compute(done: int) -> Iterator[Row]:
-        asked = [*known, *((examples.places[n], examples.rows[n]) for n in pool)]
         labels = {n: row["label"] for n, (_, row) in enumerate(known)}
         fitting, picking = jax.random.split(jax.random.key(options.seed))
-        head, features, why = None, np.zeros((len(asked), 1)), "The picks are random."
+        head, usable, features = None, pool, np.zeros((len(pool), 1))
+        why = "The picks are random."
         if len(set(map(str, labels.values()))) < 2:
             why = "The picks are random, since fewer than two different labels are known."
         elif options.strategy != "random":
-            places, texts = [where for where, _ in asked], [row["text"] for _, row in asked]
-            features = files.embedder(options).every(texts, places)
-            head = _fit(features, labels, options.head, fitting).head
-        new = features[len(known) :]
-        picks, scores = acquire(head, new, count, strategy=options.strategy, key=picking)
+            embed = files.embedder(options)
+            learned = embed.every([row["text"] for _, row in known], [where for where, _ in known])
+            head = _fit(learned, labels, options.head, fitting).head
+            usable, features = _embedded(examples, pool, embed)
+        count = min(options.count, len(usable))
+        picks, scores = acquire(head, features, count, strategy=options.strategy, key=picking)
         for pick, score in zip(picks[done:], scores[done:].tolist(), strict=True):
-            row = {"row": pool[pick] + 1} | examples.rows[pool[pick]]
+            row = {"row": usable[pick] + 1} | examples.rows[usable[pick]]
             yield files.annotated(row, {"acquisition": None if head is None else score}, why)
 
     settings = files.identify(options, labelled=more)
-    return files.resumed(examples, compute, out, settings, records=count)
+    return files.resumed(examples, compute, out, settings, records=min(options.count, len(pool)))
+
+
+def _embedded(examples: Examples, pool: list[int], embed: Embedder) -> tuple[list[int], Features]:
+    """The rows of the pool that have features, and those. One long text should not cost the run."""
+    features, faults = embed([examples.rows[number]["text"] for number in pool])
+    if faults:
+        first = f"{examples.places[pool[min(faults)]]}: {faults[min(faults)]}"
+        if len(faults) == len(pool):
+            raise InputError(f"No text of the pool can be used. {first}")
+        warnings.warn(f"{len(faults)} of {len(pool)} texts cannot be picked. {first}", stacklevel=1)
+    return [number for n, number in enumerate(pool) if n not in faults], features

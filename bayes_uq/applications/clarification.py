@@ -158,6 +158,7 @@ async def ensemble(
         verdict = "unknown"
     return {
         "answer": answer,
+        "truncated": replies[0][0].truncated,
         "verdict": verdict,
         "ask": _ask_back(readings, usual) if verdict == "ambiguous" else None,
         "readings": readings,
@@ -211,6 +212,8 @@ def _record(evidence: Evidence, options: Clarifying) -> Row:
         evidence.missing.get("ensemble"),
         **{name: found.get(name) for name in _FIELDS},
     )
+    record.pop("truncated", None)  # an earlier run's
+    record |= {"truncated": True} if found.get("truncated") else {}
     if not options.interpretations:
         return record
     scores = evidence.found.get("disambiguated", dict.fromkeys(DISAMBIGUATION))

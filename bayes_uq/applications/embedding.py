@@ -71,10 +71,14 @@ class Embedder:
 
     def every(self, texts: Sequence[str], places: Sequence[str] | None = None) -> Features:
         """Every text's vector. `places` names the texts in the error for one that has none."""
-        features, faults = self(texts)
-        for n, reason in faults.items():
-            raise InputError(f"{places[n] if places else f'Text {n + 1}'}: {reason}")
-        return features
+        parts = []
+        for start in range(0, len(texts), _CHUNK):  # so that a fault does not wait for the rest
+            features, faults = self(texts[start : start + _CHUNK])
+            if faults:
+                n = start + min(faults)
+                raise InputError(f"{places[n] if places else f'Text {n + 1}'}: {faults[n - start]}")
+            parts.append(features)
+        return np.concatenate(parts)
 
 
 def embed(
@@ -91,8 +95,8 @@ def embed(
         2
     """
     texts = [texts] if isinstance(texts, str) else list(texts)
-    if not all(isinstance(text, str) for text in texts):
-        raise InputError("embed takes a list of strings.")
+    if not texts or not all(isinstance(text, str) for text in texts):
+        raise InputError("embed takes a list of one or more strings.")
     return Embedder(model, embedding=embedding, dtype=dtype).every(texts)
 
 

@@ -16,6 +16,7 @@ from scipy.special import entr, softmax
 from bayes_uq.api.loading import generator_for, keep_compiled_programs
 from bayes_uq.applications.arrays import number_labels
 from bayes_uq.applications.asking import filled
+from bayes_uq.applications.files import collection
 from bayes_uq.applications.heads import Head, fit_head
 from bayes_uq.errors import InputError
 from bayes_uq.generation.generator import Query, Reply
@@ -57,7 +58,7 @@ class Tagger:
         dtype: str | None = None,
         seed: int = 0,
     ) -> None:
-        examples = None if train is None else _sentences(train, tagged=True)
+        examples = None if train is None else _sentences(collection(train), tagged=True)
         keep_compiled_programs()
         checkpoint, key = open_checkpoint(model), jax.random.key(seed)
         new: dict[str, Any] = {}

@@ -29,6 +29,11 @@ def read(rows: Rows, kind: Kind = "labels", *, columns: Iterable[str] = ()) -> E
     return Examples(kind, checked, [where for where, _ in located])
 
 
+def collection(rows: Rows) -> Rows:
+    """Rows of which one alone would be no use, so that a string can only be a file's name."""
+    return Path(rows) if isinstance(rows, str) else rows
+
+
 def texts(examples: Examples) -> list[str]:
     """Each row's text."""
     return [row["text"] for row in examples.rows]

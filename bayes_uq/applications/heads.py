@@ -90,11 +90,18 @@ def fit_head(
     key: PRNGKeyArray,
     head: str | Method = HEADS[0],
     noise: float = 0.0,
+    narrowing: float = 1.0,
 ) -> Head:
-    """Fit one of `HEADS`, or any method around a linear layer. `noise` is as in `NoisyLabels`."""
+    """Fit one of `HEADS`, or any method around a linear layer.
+
+    Args:
+        noise: As in `NoisyLabels`.
+        narrowing: Divides the inputs, which for a linear head narrows the prior by as much, with no
+            new program to compile.
+    """
     keep_compiled_programs()
     (rows, width), shift = features.shape, features.mean(0)
-    scale = float(np.sqrt(np.mean((features - shift) ** 2))) or 1.0
+    scale = narrowing * (float(np.sqrt(np.mean((features - shift) ** 2))) or 1.0)
     # Skipped rows round the size up, so that folds and rounds share their compiled programs.
     unit = max(BATCH, 1 << (rows.bit_length() - 2) if rows > 1 else 1)
     places = np.arange(-(-rows // unit) * unit)

@@ -53,7 +53,7 @@ def choose_examples(
         **options: Of generation. By default there are 10 `samples` at a `temperature` of 0.7.
     """
     check_choice("method", method, METHODS)
-    examples = files.read(pool, "answers")
+    examples = files.read(files.collection(pool), "answers")
     check_count("count", count, 1, len(examples.rows))
     settings = Options(**{"samples": 10, "temperature": 0.7} | options)
     check_count("samples", settings.samples, 2)

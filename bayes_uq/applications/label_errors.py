@@ -1,6 +1,8 @@
 """Which labels are wrong? Each row is judged by a classifier that never saw it."""
 
+import math
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,20 +13,23 @@ from jaxtyping import Bool, Float, Int
 from bayes_uq.applications import files
 from bayes_uq.applications.arrays import as_features, number_labels
 from bayes_uq.applications.embedding import Features
-from bayes_uq.applications.heads import fit_head
+from bayes_uq.applications.heads import Head, fit_head
 from bayes_uq.applications.ood import distance
 from bayes_uq.applications.options import Auditing
 from bayes_uq.errors import InputError
+from bayes_uq.measures.neighbours import neighbours_vote
 from bayes_uq.records.rows import Row, Rows
 
 NOISE = 0.1  # the share of labels that training takes to be random
 ODDS = 9  # how much likelier another class must be for a label to be "probably wrong"
 FAMILIAR = 0.95  # the quantile of distance beyond which a row is strange to the classifier
 SCORES = ("label_error", "aleatoric", "epistemic", "unfamiliarity")
+_TRIAL_ROWS, _NARROWEST = 3000, 16  # held-out rows that choose the prior, and its limit
+_LEAST_VOTE = 0.02  # so that the neighbours alone rule out no class
 
 
 class Audit(NamedTuple):
-    """An entry for each row. See docs/annotation.md."""
+    """An entry for each row. See docs/label_errors.md."""
 
     label_error: Float[np.ndarray, " rows"]
     aleatoric: Float[np.ndarray, " rows"]
@@ -47,23 +52,50 @@ def audit_features(
     features, (names, given) = as_features(features, len(labels)), number_labels(labels)
     _check_classes(len(names))
     fold, rows = _folds(features, given, folds, seed), np.arange(len(given))
-    probabilities, (aleatoric, epistemic, far) = (
-        np.empty((len(rows), len(names))),
-        np.empty((3, len(rows))),
-    )
-    unseen = np.empty(len(rows), bool)
-    for number, key in enumerate(jax.random.split(jax.random.key(seed), folds)):
-        held_out = fold == number
+    keys, count = jax.random.split(jax.random.key(seed), folds), len(names)
+
+    @cache
+    def judge(number: int, narrowing: int) -> Head:
+        x, y = features[fold != number], given[fold != number]
+        return fit_head(x, y, count, key=keys[number], head=head, noise=NOISE, narrowing=narrowing)
+
+    def evidence(narrowing: int) -> float:
+        tried = range(min(folds, math.ceil(_TRIAL_ROWS * folds / len(rows))))
+        found = [judge(n, narrowing).probabilities(features[fold == n]) for n in tried]
+        return _likelihood(np.concatenate(found), np.concatenate([given[fold == n] for n in tried]))
+
+    narrowing = 1  # where the features say little, the usual prior would let a head learn noise
+    while narrowing < _NARROWEST and evidence(2 * narrowing) > evidence(narrowing):
+        narrowing *= 2
+    predicted, votes = np.empty((2, len(rows), count))
+    (aleatoric, epistemic, far), unseen = np.empty((3, len(rows))), np.empty(len(rows), bool)
+    for number in range(folds):
+        held_out, fitted = fold == number, judge(number, narrowing)
         x, y, new = features[~held_out], given[~held_out], features[held_out]
-        fitted = fit_head(x, y, len(names), key=key, head=head, noise=NOISE)
-        probabilities[held_out] = fitted.probabilities(new)
+        predicted[held_out] = fitted.probabilities(new)
         _, aleatoric[held_out], epistemic[held_out] = fitted.uncertainty(new)
+        votes[held_out] = neighbours_vote(x, y, new, classes=count)
         far[held_out], unseen[held_out] = _distance(x, y, new), ~np.isin(given[held_out], y)
+    probabilities = max(_blends(predicted, votes), key=lambda blend: _likelihood(blend, given))
     own, suggested = probabilities[rows, given], probabilities.argmax(1)
     unfamiliarity = np.searchsorted(np.sort(far), far) / len(far)
     verdicts = _verdicts(own, probabilities.max(1), unseen | (unfamiliarity >= FAMILIAR))
     proposed = [names[place] for place in suggested]
     return Audit(1 - own, aleatoric, epistemic, unfamiliarity, proposed, verdicts)
+
+
+def _likelihood(probabilities: Float[np.ndarray, "rows classes"], labels: np.ndarray) -> float:
+    """The mean log-probability of labels of which a share is random."""
+    own = probabilities[np.arange(len(labels)), labels]
+    return float(np.log((1 - NOISE) * own + NOISE / probabilities.shape[1]).mean())
+
+
+def _blends(predicted: np.ndarray, votes: np.ndarray) -> Iterator[np.ndarray]:
+    """A linear head misses what is local, which the neighbours add, with more or less weight."""
+    for own in (predicted, predicted**0.75):
+        for power in (0, 0.25, 0.5, 1):
+            product = own * (votes + _LEAST_VOTE) ** power
+            yield product / product.sum(1, keepdims=True)
 
 
 def _distance(x: Features, y: np.ndarray, new: Features) -> Float[np.ndarray, " rows"]:
@@ -110,7 +142,7 @@ def audit(rows: Rows, **options: Any) -> list[Row]:
 
 def audit_records(rows: Rows, options: Auditing, out: Path | None = None) -> Iterator[Row]:
     """`audit`, written to `out`. A row without a label or a usable text gets null scores."""
-    examples = files.read(rows)
+    examples = files.read(files.collection(rows))
     _check_classes(len({str(row["label"]) for row in examples.rows if "label" in row}))
 
     def compute(done: int) -> Iterator[Row]:

@@ -151,8 +151,8 @@ def ood_records(
     train: Rows, rows: Rows, background: Rows | None, options: Detection, out: Path | None = None
 ) -> Iterator[Row]:
     """`detect_ood`, written to `out` as it goes. Everything is checked before the model loads."""
-    known, new = files.read(train), files.read(rows)
-    broad = None if background is None else files.read(background)
+    known, new = files.read(files.collection(train)), files.read(rows)
+    broad = None if background is None else files.read(files.collection(background))
     labels = _labels(known)
     method = _method(options.method, len(set(map(str, labels or ()))), broad is not None)
     _held_out(len(known.rows), options.false_alarms)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bayes_uq.applications.options import Clarifying
 from bayes_uq.cli.annotating import add_shared_arguments, deliver, options_from, show
-from bayes_uq.cli.score import add_endpoint_arguments, chosen_model
+from bayes_uq.cli.score import add_endpoint_arguments, chosen_model, report_usage
 from bayes_uq.cli.terminal import report, unescape
 from bayes_uq.scoring.settings import DEFAULT_MODEL
 
@@ -46,8 +46,13 @@ def run(arguments: argparse.Namespace) -> int:
     from bayes_uq.applications.clarification import clarify_records
 
     found = clarify_records(model, arguments.input, clarifier, options, arguments.dtype, out)
-    records = deliver(found, out)
+    try:
+        records = deliver(found, out)
+    finally:
+        report_usage(model, clarifier)
     show(records, ["question", "verdict", "answer", "ask"])
     verdicts = Counter(record["verdict"] or "failed" for record in records)
     report(f"Questions: {', '.join(f'{n} {verdict}' for verdict, n in verdicts.most_common())}.")
+    if cut := sum(record.get("truncated") is True for record in records):
+        report(f"{cut} of {len(records)} answers were cut off: raise --max-new-tokens.")
     return 1 if verdicts["failed"] else 0

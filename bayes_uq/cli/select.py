@@ -31,5 +31,5 @@ def run(arguments: argparse.Namespace) -> int:
     if records[0]["scores"]["acquisition"] is None:
         report(records[0]["errors"]["acquisition"])
     if len(records) < options.count:
-        report(f"Only {len(records)} different texts have no label yet.")
+        report(f"Only {len(records)} different texts are left to pick.")
     return 0

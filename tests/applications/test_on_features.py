@@ -79,6 +79,12 @@ def test_an_audit_tells_wrong_labels_from_unfamiliar_rows():
     assert found.label_error[0] == found.label_error[1] > 0.9 > found.label_error[3:].max()
 
 
+def test_an_audit_accuses_no_label_where_the_features_say_nothing():
+    noise = np.random.default_rng(0).normal(size=(30, 6))
+    found = bq.audit_features(noise, np.arange(30) % 3, folds=3)
+    assert "probably wrong" not in found.verdict and found.label_error.max() < 0.9
+
+
 @pytest.mark.parametrize(
     ("strategy", "expected", "first"),
     [

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import bayes_uq as bq
 from bayes_uq.cli.main import main
 from tests.stand_in import MODEL, stand_in
 
@@ -61,6 +62,18 @@ def test_an_audit_passes_over_a_row_without_a_label(tmp_path, capsys):
     assert len(rest) == 42 and all(record["verdict"] for record in rest)
 
 
+def test_a_text_that_is_too_long_is_not_picked_or_learned(tmp_path, capsys):
+    path = tmp_path / "pool.csv"
+    path.write_text(f"text,label\nrain,\n{'a ' * 200},\nsong,\n")
+    assert main(["select", str(path), "--labelled", INTENTS, *TINY]) == 0
+    shown = capsys.readouterr()
+    assert {(r["row"], r["text"]) for r in lines(shown.out)} == {(1, "rain"), (3, "song")}
+    assert "1 of 3 texts cannot be picked" in shown.err and "line 3" in shown.err
+    path.write_text(f"text,label\nrain,a\n{'a ' * 200},b\n")
+    with pytest.raises(bq.InputError, match=r"line 3: .* at most 96"):
+        bq.select(REQUESTS, labelled=str(path), model=TINY[1], dtype="float32")
+
+
 def test_without_labels_picks_are_random_distinct_and_shown_as_text(tmp_path, capsys, monkeypatch):
     path = tmp_path / "pool.txt"
     path.write_text("[red]\x1b[2J\nsame\nsame\n")
@@ -97,4 +110,5 @@ def test_an_endpoint_writes_the_readings_that_a_local_model_answers(tmp_path, ca
     given, written = lines(out.read_text())
     assert given["readings"] == ["Who now?", "Who then?"] and written["readings"] == ["Why so?"]
     assert written["scores"]["ambiguity"] == 0 and given["verdict"]
+    assert given["truncated"] and "2 of 2 answers were cut off" in capsys.readouterr().err
     assert main(command) == 0 and "holds all 2" in capsys.readouterr().err  # with no server
