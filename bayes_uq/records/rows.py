@@ -95,13 +95,21 @@ def _choices(value: Any, where: str) -> list[str]:
     return choices
 
 
+def _whole(value: Any) -> Any:
+    """1 for 1.0, which is how a data frame saves a column of whole numbers that had a gap."""
+    number = re.fullmatch(r"(-?[0-9]+)\.0+", str(value).strip())
+    return value if number is None else number[1] if isinstance(value, str) else int(number[1])
+
+
 def _index(value: Any, where: str) -> int:
+    value = _whole(value)
     if not re.fullmatch("[0-9]{1,9}", str(value).strip()):
         raise _wrong(value, where, "the right choice's place in 'choices', counted from 0")
     return int(value)
 
 
 def _label(value: Any, where: str) -> str | int:
+    value = _whole(value)
     if not isinstance(value, str | int) or not str(value).strip():
         raise _wrong(value, where, "the class's name or whole number")
     return _text(value, where).strip() if isinstance(value, str) else value

@@ -8,6 +8,7 @@ import bayes_uq as bq
 from bayes_uq.api.packing import deal
 from bayes_uq.api.recipes import FOR_CLASSIFIERS, RECIPES, Training
 from bayes_uq.posteriors.batches import AtTargets
+from bayes_uq.records.examples import read_examples
 
 BERT = "tests/data/checkpoints/bert"
 FACTS = [
@@ -124,6 +125,13 @@ def test_a_classifier_learns_and_scores_padded_as_it_trained_packed(method, laye
 def test_mistakes_are_named(lm, model, rows, options, message):
     with pytest.raises(bq.InputError, match=message):
         bq.fine_tune(model or lm, rows, **SMALL, **options)
+
+
+def test_a_label_saved_with_a_decimal_point_is_the_same_label():
+    texts = [{"text": "a", "label": label} for label in (1.0, "1.0", "1.5")]
+    assert [row["label"] for row in read_examples(texts).rows] == [1, "1", "1.5"]
+    quiz = [QUIZ[0] | {"label": label} for label in (2.0, "2.00")]
+    assert [row["label"] for row in read_examples(quiz).rows] == [2, 2]
 
 
 def test_rows_hold_every_example_once_with_little_padding():
