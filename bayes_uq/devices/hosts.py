@@ -6,7 +6,7 @@ Every process must call these functions in the same order. Alone, a process skip
 import json
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, zip_longest
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,7 +15,6 @@ from jax.sharding import Mesh
 
 from bayes_uq.errors import InputError
 
-T = TypeVar("T")
 _ROUND = 32  # the most rows of each share between two exchanges
 
 
@@ -36,7 +35,7 @@ def is_first() -> bool:
     return jax.process_index() == 0
 
 
-def exchange(compute: Callable[[], T]) -> list[T]:
+def exchange[T](compute: Callable[[], T]) -> list[T]:
     """What `compute` gives on each process, by way of JSON. All raise the `InputError` of any."""
     if jax.process_count() == 1:
         return [compute()]
@@ -55,12 +54,12 @@ def exchange(compute: Callable[[], T]) -> list[T]:
     return [each["value"] for each in outcomes]
 
 
-def on_first(compute: Callable[[], T]) -> T:
+def on_first[T](compute: Callable[[], T]) -> T:
     """Run `compute` on the first process alone. The others wait, and get its result."""
     return exchange(lambda: compute() if is_first() else None)[0]  # type: ignore[return-value]
 
 
-def share_out(
+def share_out[T](
     work: Callable[[Iterable[T]], Iterator[T]], rows: Iterable[T], mesh: Mesh | None
 ) -> Iterator[T]:
     """`work(rows)`, of which each process does a share and gets all results, in order.
@@ -74,7 +73,7 @@ def share_out(
     return _merge(work(islice(rows, share, None, shares)), together)
 
 
-def _merge(results: Iterator[T], together: int) -> Iterator[T]:
+def _merge[T](results: Iterator[T], together: int) -> Iterator[T]:
     size = 1  # so that the first results show early
     while any(parts := exchange(lambda n=size: list(islice(results, n)))[::together]):  # type: ignore[misc]
         yield from (result for result in chain(*zip_longest(*parts)) if result is not None)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,8 +23,6 @@ from bayes_uq.errors import InputError
 from bayes_uq.layers import sharding
 from bayes_uq.layers.graph import split
 from bayes_uq.models.hub import INDEX, WEIGHTS, find_folder
-
-M = TypeVar("M", bound=nnx.Module)
 
 
 def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -187,13 +185,13 @@ implemented. Supported: 'gelu', 'relu'.
             )
 
 
-def without_weights(build: Callable[..., M]) -> M:
+def without_weights[M: nnx.Module](build: Callable[..., M]) -> M:
     """`build(rngs=...)` with shapes in place of arrays, for `fill`."""
     # No value is drawn, so one key serves. Tracing a real `nnx.Rngs` would take seconds.
     return nnx.eval_shape(lambda key: build(rngs=SimpleNamespace(params=lambda: key)), _ANY_KEY)
 
 
-def fill(
+def fill[M: nnx.Module](
     abstract_module: M,
     fetch: Callable[[str], np.ndarray],
     dtype: DTypeLike | None,

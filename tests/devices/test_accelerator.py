@@ -70,7 +70,9 @@ def test_the_main_programs_lower_for_cuda_and_tpu(monkeypatch):
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU runs it")
 def test_members_share_one_call_of_cudnn(monkeypatch):
-    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91200)
+    monkeypatch.setattr(
+        "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91200
+    )
     monkeypatch.setattr("bayes_uq.models.attention._has_cudnn", lambda keys: True)
     x, visible = jnp.ones((3, 2, 16, 1, 8), "bfloat16"), jnp.ones((2, 16, 16), bool)
     members = jax.jit(jax.vmap(lambda x: masked_attention(x, x, x, visible, None)))
