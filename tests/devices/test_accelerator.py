@@ -76,8 +76,9 @@ def test_members_share_one_call_of_cudnn(monkeypatch):
     monkeypatch.setattr("bayes_uq.models.attention._has_cudnn", lambda keys: True)
     x, visible = jnp.ones((3, 2, 16, 1, 8), "bfloat16"), jnp.ones((2, 16, 16), bool)
     members = jax.jit(jax.vmap(lambda x: masked_attention(x, x, x, visible, None)))
-    jaxpr = str(members.trace(x).jaxpr)
-    assert "dot_product_attention_fwd" in jaxpr and "bf16[6,1,16,16]" in jaxpr
+    text = members.trace(x).lower(lowering_platforms=("cuda",)).as_text()
+    [call] = [line for line in text.splitlines() if "__cudnn$fmha" in line]
+    assert "6x1x16x16xbf16" in call
 
 
 def test_factorisations_and_decompositions_ask_for_full_precision(monkeypatch):
