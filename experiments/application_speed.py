@@ -15,8 +15,8 @@ from scipy.special import entr, softmax
 from bayes_uq.measures.acquisition import batch_bald
 from experiments.runner import ROOT, Experiment, arguments, read_jsonl
 
-SIZES = {"ood": 15000, "audit": 10000, "select": 10000, "clarify": 10}  # the larger of each
-MEMBERS, CLASSES, PICKS, LABELLINGS = 20, 10, 10, 500
+SIZES = {"ood": 15000, "audit": 3000, "select": 3000, "clarify": 10}  # the larger of each
+POOL, MEMBERS, CLASSES, PICKS, LABELLINGS = 5000, 20, 10, 10, 500
 PROGRAM = "import sys; from bayes_uq.cli.main import main; sys.exit(main())"
 PICKING = f"""import sys, jax, numpy
 from bayes_uq.measures.acquisition import batch_bald
@@ -61,7 +61,7 @@ def information(logits: np.ndarray) -> float:
 
 
 def beside_baal(options: argparse.Namespace, folder: Path) -> dict:
-    logits, seconds = saved_logits(folder, 5000), []
+    logits, seconds = saved_logits(folder, POOL), []
     for _ in range(2):
         start = time.perf_counter()
         picks, _ = batch_bald(logits, PICKS, key=jax.random.key(0), labellings=LABELLINGS)
@@ -84,10 +84,11 @@ def memory(folder: Path) -> dict:
 
 
 def main(options: argparse.Namespace, folder: Path) -> None:
-    experiment, table = Experiment("application_speed", options), []
+    experiment = Experiment("application_speed", options)
     experiment.measure("baal", beside_baal, options, folder)
     experiment.measure("memory", memory, folder)
     for name, larger in SIZES.items():
+        table = []
         for size in (larger // 10, larger):
             experiment.measure(f"{name} {size}", command, options, folder, name, size)
             if found := experiment.cells.get(f"{name} {size}"):
@@ -96,8 +97,8 @@ def main(options: argparse.Namespace, folder: Path) -> None:
                     if name == "ood"
                     else f"{size:,}"
                 )
-                table.append([f"`{name}`", rows, f"{found['seconds']:.1f}"])
-    experiment.table("application_speed", ["command", "rows", "seconds"], table)
+                table.append([rows, f"{found['seconds']:.1f}"])
+        experiment.table(f"{name}_speed", ["rows", "seconds"], table)
     runs = experiment.cells.get("baal", {})
     table = [
         [k, f"{s:.2f}", f"{runs['baal'][0] / s:.1f}×", f"{nats:.2f}"]

@@ -53,7 +53,8 @@ def beside_cleanlab(
 
 
 def flipped(options: argparse.Namespace, name: str) -> dict:
-    x, labels = labelled(options, f"{name}/train")
+    x, labels = labelled(options, name)
+    x, labels = x[labels.astype(str) != "oos"], labels[labels.astype(str) != "oos"]
     (names, truth), random = number_labels(labels), np.random.default_rng(options.seed)
     wrong = random.permutation(len(x)) < FLIPPED * len(x)
     given = (truth + wrong * random.integers(1, len(names), len(x))) % len(names)
@@ -120,22 +121,25 @@ def chaosnli(options: argparse.Namespace) -> dict:
 
 def main(options: argparse.Namespace) -> None:
     experiment = Experiment("label_errors", options)
-    for name in ("clinc150", "sst2"):
-        experiment.measure(name, flipped, options, name)
+    for name in ("clinc150/train", "clinc150/dev", "sst2/train"):
+        experiment.measure(name.removesuffix("/train"), flipped, options, name)
     for function in (verdicts, varierr, chaosnli):
         experiment.measure(function.__name__, function, options)
-    cells, titles = (
-        experiment.cells,
-        {"clinc150": "CLINC150", "sst2": "SST-2", "varierr": "VariErr"},
-    )
+    cells = experiment.cells
+    titles = {
+        "clinc150": "CLINC150",
+        "clinc150/dev": "CLINC150, development",
+        "sst2": "SST-2",
+        "varierr": "VariErr",
+    }
     table = [
         [
             title,
             f"{c['rows']:,}",
             f"{c['wrong']:.0%}",
-            f"{c['ours']:.3f}",
-            f"{max(c['cleanlab'].values()):.3f}",
-            shown(c["gain"]),
+            f"{c['ours']:.4f}",
+            f"{max(c['cleanlab'].values()):.4f}",
+            shown(c["gain"], 4),
         ]
         for name, title in titles.items()
         if (c := cells.get(name))

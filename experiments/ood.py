@@ -8,13 +8,13 @@ import numpy as np
 from bayes_uq.applications.arrays import number_labels
 from bayes_uq.applications.heads import fit_head
 from bayes_uq.applications.ood import fit_detector
-from bayes_uq.applications.options import DEFAULT_ENCODER, DISTANCES, EMBEDDINGS, HEADS
+from bayes_uq.applications.options import DEFAULT_ENCODER, DETECTORS, DISTANCES, EMBEDDINGS
 from experiments.embedded import cached, feature_arguments, labelled, resampled, roc_area, shown
 from experiments.runner import Experiment, read_jsonl
 
 BASELINE = "1 - highest probability"
 DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CLINC = [(DEFAULT_ENCODER, method) for method in (BASELINE, *DISTANCES, *HEADS)]
+CLINC = [(DEFAULT_ENCODER, method) for method in (BASELINE, *DETECTORS)]
 FITTED, TESTED = 100, 50  # of each kind of question, for the decoder
 
 

@@ -24,7 +24,7 @@ SHORTLIST = 1024  # rows of highest BALD that BatchBALD picks among, or four for
 
 
 class Round(NamedTuple):
-    """The labels so far, by row, and the classifier that was fitted on them, if there can be one."""
+    """The labels so far, by row, and the classifier fitted on them, if there can be one."""
 
     labels: dict[int, Any]
     classes: list[Any]

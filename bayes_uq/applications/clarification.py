@@ -88,7 +88,7 @@ def clarify_records(
 def _checked(row: Row, where: str) -> Row:
     if "question" not in row:
         raise InputError(f"{where} has no 'question'. Only a question can be given other readings.")
-    if "answer" in row and "verdict" not in row:  # else it is from an earlier run
+    if "answer" in row and "reading_answers" not in row:  # else it is from an earlier run
         raise InputError(f"{where} has an 'answer', which the model's would replace. Rename it.")
     if row.get("readings") is None:
         return row

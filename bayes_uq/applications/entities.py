@@ -170,6 +170,9 @@ def route_entities(
     if isinstance(types, str) or not called or NONE in meant or len(meant) < len(called):
         raise InputError(f"types must list the kinds of entity, by different words and not {NONE}.")
     meant[NONE], replacements = None, check_templates(templates or {})
+    records = list(records)
+    if not all(isinstance(row, Mapping) and "entities" in row for row in records):
+        raise InputError("Give a list of a Tagger's records, which have 'tokens' and 'entities'.")
     routed = [row | {"entities": [dict(e) for e in row["entities"]]} for row in records]
     doubtful = [(row, e) for row in routed for e in row["entities"] if e["doubt"] > threshold]
     generator, listed = generator_for(model), ", ".join(called.values())

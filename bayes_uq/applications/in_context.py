@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -55,7 +55,8 @@ def choose_examples(
     check_choice("method", method, METHODS)
     examples = files.read(files.collection(pool), "answers")
     check_count("count", count, 1, len(examples.rows))
-    settings = Options(**{"samples": 10, "temperature": 0.7} | options)
+    options = {"samples": 10, "temperature": 0.7, **options}
+    settings = Options(**options)
     check_count("samples", settings.samples, 2)
     needed = ["question", *["answers"] * (method == "label_injection")]
     for where, row in zip(examples.places, examples.rows, strict=True):
@@ -150,7 +151,7 @@ def _swayed(model: Any, rows: list[Row], options: Options) -> list[float | Input
     """The score `label_injection`. A row without `choices` is hinted other rows' answers."""
     labels = list(dict.fromkeys(row["answers"][0] for row in rows))[:_MOST_HINTS]
     asked = [row | {"choices": row.get("choices") or labels} for row in rows]
-    records = score(model, asked, scores=["label_injection"], **asdict(options) | {"samples": 0})
+    records = score(model, asked, scores=["label_injection"], **asdict(replace(options, samples=0)))
     return [
         InputError(r["errors"]["label_injection"])
         if "errors" in r

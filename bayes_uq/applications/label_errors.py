@@ -151,8 +151,10 @@ def audit_records(rows: Rows, options: Auditing, out: Path | None = None) -> Ite
         if not len(features):
             raise InputError(f"No row can be used. {examples.places[0]}: {faults[0]}")
         labels = [row["label"] for n, row in enumerate(examples.rows) if n not in faults]
-        chosen = {"folds": options.folds, "head": options.head, "seed": options.seed}
-        found = zip(*audit_features(features, labels, **chosen), strict=True)
+        audited = audit_features(
+            features, labels, folds=options.folds, head=options.head, seed=options.seed
+        )
+        found = zip(*audited, strict=True)
         for n, row in enumerate(examples.rows):
             *values, suggested, verdict = (
                 [None] * len(Audit._fields) if n in faults else next(found)

@@ -15,6 +15,7 @@ from bayes_uq.applications.embedding import Features
 from bayes_uq.applications.options import DISTANCES, Detection
 from bayes_uq.errors import InputError
 from bayes_uq.evaluation.conformal import conformal_quantile
+from bayes_uq.measures.class_gp import class_means, fit_class_gp
 from bayes_uq.measures.mahalanobis import fit_gaussians, mahalanobis
 from bayes_uq.records.examples import Examples
 from bayes_uq.records.rows import Row, Rows
@@ -22,6 +23,7 @@ from bayes_uq.records.rows import Row, Rows
 SHRINKAGE = 0.5  # far more than Ledoit and Wolf's, which did worse on CLINC's development rows
 MANY_CLASSES = 10  # K means span K - 1 directions, and the relative distance sees few others
 _MOST_HELD_OUT = 1000
+_MOST_COMBINED = 20_000  # training rows, whose kernel matrix takes 1.6 GB
 _CHUNK = 8192  # rows that are embedded, scored and written together
 
 Scorer = Callable[[Features], tuple[Float[np.ndarray, " rows"], Int[np.ndarray, " rows"]]]
@@ -64,9 +66,9 @@ def fit_detector(
     Args:
         background: Features of broad, different data, for the relative distance. By default that
             uses the training rows without their labels.
-        method: "mahalanobis", "relative_mahalanobis", or for a posterior's epistemic uncertainty
-            "sngp", "deep_gp", "laplace" or "dropout". By default the relative distance if there is
-            a background or there are 10 classes, and otherwise the plain one.
+        method: "mahalanobis", "relative_mahalanobis", that "combined" with an exact GP, or for a
+            posterior's epistemic uncertainty "sngp", "deep_gp", "laplace" or "dropout". By default
+            the relative distance if there is a background or there are 10 classes, else the plain.
         false_alarms: The share of new in-distribution rows that may exceed the threshold, on
             average. A fifth of the rows, up to 1,000, are held out of the fit to set it.
 
@@ -77,15 +79,18 @@ def fit_detector(
     """
     Detection(method=method, false_alarms=false_alarms, seed=seed)
     features = as_features(features, None if labels is None else len(labels))
-    names, classes = number_labels([None] * len(features) if labels is None else labels)
+    unlabelled = [None], np.zeros(len(features), np.int32)
+    names, classes = unlabelled if labels is None else number_labels(labels)
     method = _method(method, len(names), background is not None)
-    count = _held_out(len(features), false_alarms)
+    count = _held_out(len(features), false_alarms, method)
     held_out, kept = np.split(np.random.default_rng(seed).permutation(len(features)), [count])
     if method in DISTANCES:
         broad = features[kept] if background is None else as_features(background)
         if broad.shape[1] != features.shape[1]:
             raise InputError("The background must have as many features as the training rows.")
         scorer = distance(features[kept], classes[kept], None if method == DISTANCES[0] else broad)
+    elif method == "combined":
+        scorer = _combined(features[kept], classes[kept], len(names), features[held_out])
     else:
         scorer = _epistemic(features[kept], classes[kept], len(names), method, seed)
     threshold = float(conformal_quantile(scorer(features[held_out])[0], 1 - false_alarms))
@@ -107,13 +112,25 @@ def distance(
     return scorer
 
 
+def _combined(features: Features, classes: np.ndarray, count: int, typical: Features) -> Scorer:
+    """The relative distance less a GP's highest mean, each in units of its spread on `typical`."""
+    relative, gp = distance(features, classes, features), fit_class_gp(features, classes, count)
+    units = relative(typical)[0].std() or 1, class_means(gp, typical).max(1).std() or 1
+
+    def scorer(new: Features) -> tuple[np.ndarray, np.ndarray]:
+        means = class_means(gp, new)
+        return relative(new)[0] / units[0] - means.max(1) / units[1], means.argmax(1)
+
+    return scorer
+
+
 def _epistemic(features: Features, classes: np.ndarray, count: int, name: str, seed: int) -> Scorer:
     import jax
 
     from bayes_uq.applications.heads import fit_head  # here, since a distance needs no training
 
     head = fit_head(features, classes, count, key=jax.random.key(seed), head=name)
-    return lambda new: (head.uncertainty(new).epistemic, head.probabilities(new).argmax(1))
+    return lambda x: (np.asarray(head.uncertainty(x).epistemic), head.probabilities(x).argmax(1))
 
 
 def _method(method: str | None, classes: int, has_background: bool) -> str:
@@ -126,7 +143,12 @@ def _method(method: str | None, classes: int, has_background: bool) -> str:
     return method
 
 
-def _held_out(rows: int, false_alarms: float) -> int:
+def _held_out(rows: int, false_alarms: float, method: str) -> int:
+    if method == "combined" and rows > _MOST_COMBINED:
+        raise InputError(
+            f"combined takes up to {_MOST_COMBINED:,} training rows, not {rows:,}, since its "
+            "memory grows with their square. Give fewer, or use relative_mahalanobis."
+        )
     needed = math.ceil(1 / false_alarms - 1 - 1e-9) or 1
     if rows < (least := max(2 * needed, 4)):
         raise InputError(
@@ -155,7 +177,7 @@ def ood_records(
     broad = None if background is None else files.read(files.collection(background))
     labels = _labels(known)
     method = _method(options.method, len(set(map(str, labels or ()))), broad is not None)
-    _held_out(len(known.rows), options.false_alarms)
+    _held_out(len(known.rows), options.false_alarms, method)
 
     def compute(done: int) -> Iterator[Row]:
         embed = files.embedder(options)

@@ -15,6 +15,7 @@ DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 EMBEDDINGS = ("prompt", "answer")
 HEADS = ("dropout", "laplace", "sngp", "deep_gp")
 DISTANCES = ("mahalanobis", "relative_mahalanobis")
+DETECTORS = (*DISTANCES, "combined", *HEADS)
 STOCHASTIC = ("power", "softmax", "rank")
 STRATEGIES = ("margin", "entropy", "bald", "batch_bald", *STOCHASTIC, "random")
 
@@ -50,7 +51,7 @@ class Detection(OnFeatures):
         super().__post_init__()
         check_share("false_alarms", self.false_alarms)
         if self.method is not None:
-            check_choice("method", self.method, DISTANCES + HEADS)
+            check_choice("method", self.method, DETECTORS)
 
 
 @dataclass(frozen=True, kw_only=True)

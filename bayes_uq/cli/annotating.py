@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
@@ -15,7 +15,6 @@ from bayes_uq.applications.options import DEFAULT_ENCODER
 from bayes_uq.cli.terminal import print_json, progress_bar, report
 from bayes_uq.records.display import plain
 
-T = TypeVar("T")
 Record = dict[str, Any]
 
 _NAMED_ROWS = 5  # rows with a fault that get a line of their own on stderr
@@ -32,7 +31,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser, *, encoder: bool = Tru
     add("--seed", type=int, metavar="N", help="default: 0")
 
 
-def options_from(arguments: argparse.Namespace, kind: type[T]) -> T:
+def options_from[T](arguments: argparse.Namespace, kind: type[T]) -> T:
     """A dataclass of options, with its defaults for those that were not given."""
     given = {field.name: getattr(arguments, field.name, None) for field in fields(kind)}  # type: ignore[arg-type]
     return kind(**{name: value for name, value in given.items() if value is not None})

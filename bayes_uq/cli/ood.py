@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from bayes_uq.applications.options import DISTANCES, EMBEDDINGS, HEADS, Detection
+from bayes_uq.applications.options import DETECTORS, EMBEDDINGS, Detection
 from bayes_uq.cli.annotating import add_shared_arguments, deliver, options_from, show
 from bayes_uq.cli.terminal import report
 
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("train", type=Path, metavar="TRAIN", help="in-distribution rows of text; labels help")
     add("input", type=Path, metavar="INPUT", help="rows of text to score")
     add_shared_arguments(parser)
-    add("--method", choices=DISTANCES + HEADS, help="default: the distance that suits the labels")
+    add("--method", choices=DETECTORS, help="default: the distance that suits the labels")
     add("--false-alarms", type=float, metavar="SHARE", help=f"of the threshold; default: {rate}")
     add("--background", type=Path, metavar="FILE", help="broad text, for the relative distance")
     add("--embedding", choices=EMBEDDINGS, help="of a decoder; default: prompt")

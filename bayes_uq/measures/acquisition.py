@@ -34,6 +34,8 @@ def stochastic_batch(
         [1, 2]
     """
     scores = np.asarray(scores, np.float64)
+    if scores.ndim != 1 or np.isnan(scores).any():
+        raise InputError("Give one score for each input, with no NaN.")
     _check_count(count, len(scores))
     random = _generator(key)
     if kind == "power":

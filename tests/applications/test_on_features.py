@@ -10,6 +10,7 @@ from scipy.special import entr, softmax
 
 import bayes_uq as bq
 from bayes_uq.applications.active_learning import acquire
+from bayes_uq.applications.arrays import number_labels
 from bayes_uq.applications.distillation import _cross_entropy, soft_labels
 from bayes_uq.applications.heads import NoisyLabels, fit_head
 
@@ -35,7 +36,7 @@ def test_false_alarms_are_as_chosen_on_average():
     assert np.mean(rates) == pytest.approx(0.1, abs=0.025)
 
 
-@pytest.mark.parametrize("method", ["mahalanobis", "relative_mahalanobis", "sngp"])
+@pytest.mark.parametrize("method", ["mahalanobis", "relative_mahalanobis", "combined", "sngp"])
 def test_the_gap_between_classes_is_out_of_distribution(method):
     x, classes = blobs(150)
     x[:, 3] *= 1e-33  # as in the dead units of real encoders
@@ -55,12 +56,24 @@ def test_the_gap_between_classes_is_out_of_distribution(method):
         (60, {"background": np.eye(2)}, "as many features"),
         (60, {"background": [[np.nan] * 6]}, "Row 1 of the features"),
         (60, {"labels": [1, 2]}, "60 rows of features for 2"),
+        (2, {"labels": [1, np.nan]}, "Label 2 is nan"),
+        (2, {"labels": ["a", None]}, "Label 2 is None"),
+        (2, {"labels": np.eye(2)}, "Label 1 is"),
+        (60, {"background": [[1, 2], [3]]}, "differ in length"),
+        (20_002, {"labels": [0, 1] * 10_001, "method": "combined"}, "up to 20,000"),
         (60, {"false_alarms": 5}, "below 1"),
     ],
 )
 def test_a_detector_that_cannot_be_fitted_says_why(rows, options, message):
     with pytest.raises(bq.InputError, match=message):
         bq.fit_detector(blobs(rows)[0], **options)
+
+
+@pytest.mark.parametrize("other", ["Café", "café.", "cafe\u0301"])
+def test_labels_that_differ_only_in_form_are_pointed_out(other):
+    with pytest.warns(UserWarning, match="count as two classes"):
+        classes, places = number_labels(["café", other, 1, "1"])
+    assert len(classes) == 3 and places[2] == places[3]
 
 
 def test_noisy_labels_are_a_mixture_with_the_uniform():

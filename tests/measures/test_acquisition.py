@@ -64,5 +64,7 @@ def test_ranks_follow_a_power_law():
 def test_impossible_requests_are_refused():
     with pytest.raises(bq.InputError, match="41 cannot be picked"):
         bq.batch_bald(LOGITS, 41, key=KEY)
+    with pytest.raises(bq.InputError, match="no NaN"):
+        bq.stochastic_batch([1, np.nan], 1, key=KEY)
     with pytest.raises(bq.InputError, match="two or more members"):
         bq.batch_bald(LOGITS[:1], 1, key=KEY)
