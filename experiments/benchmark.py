@@ -127,8 +127,8 @@ class Benchmark:
         return bq.calibrate(scored, scores=INPUTS[inputs], seed=self._options.seed)
 
     def _score_split(self, name: str, split: str) -> list[Row]:
-        options, fit = self._options, SETS[name][0]
-        rows = {None: options.passage_rows, split: options.fit_rows}.get(fit, options.rows)
+        options, fitting = self._options, split == SETS[name][0]
+        rows = options.fit_rows if fitting else options.rows[list(SETS).index(name)]
         source = options.data / name / f"{split}.jsonl"
         # NLI pairs leave the question out, as in LM-Polygraph.
         return self._score(source, f"{name}-{split}-main", rows, scores=SCORES, nli_input="answers")
@@ -165,15 +165,15 @@ def figures(evaluation: Evaluation, calibrated: Sequence[str] = ()) -> dict:
     entries, marked = evaluation["scores"], evaluation.marked
     # A score that is constant on a set is no better than chance there.
     aurocs = {name: 0.5 if e["auroc"] is None else e["auroc"] for name, e in entries.items()}
+    rankings = {n: bootstrap.ranking(u, marked.correct) for n, u in marked.scores.items()}
+    drawn = bootstrap.deviations(rankings, marked.groups, seed=0)
     found = {
         **{key: evaluation[key] for key in ("rows", "accuracy")},
         "auroc": {name: round(value, 4) for name, value in aurocs.items()},
-        "margin": np.median([np.ptp(e["intervals"].get("auroc", 0)) / 2 for e in entries.values()]),
+        "standard_error": np.median([np.nanstd(draws["auroc"]) for draws in drawn.values()]),
         "cost": {name: entry["cost"] for name, entry in entries.items()},
     }
     if calibrated:
-        rankings = {n: bootstrap.ranking(u, marked.correct) for n, u in marked.scores.items()}
-        drawn = bootstrap.deviations(rankings, marked.groups, seed=0)
         found["correct"] = "".join(map(str, marked.correct.astype(int)))
         found["calibrated"] = {
             name: {
@@ -199,13 +199,12 @@ def ranking(experiment: Experiment, table: str, cells: dict[str, str]) -> None:
         label = f"**`{NAME}`** from {name} scores" if name in INPUTS else f"`{name}`"
         shown = (f"{value:.3f}" for value in [*values, np.mean(values)])
         rows.append([label + " *" * (name in INPUTS["default"]), found[0]["cost"][name], *shown])
+    errors = [f["standard_error"] for f in found]
+    errors.append(np.linalg.norm(errors) / len(errors))
     rows += [
-        [title, "", *(form.format(f[key]) for f in found), ""]
-        for title, key, form in [
-            ("typical 95% interval", "margin", "±{:.2f}"),
-            ("right answers", "accuracy", "{:.0%}"),
-            ("rows", "rows", "{}"),
-        ]
+        ["typical standard error", "", *(f"{error:.3f}" for error in errors)],
+        ["right answers", "", *(f"{f['accuracy']:.0%}" for f in found), ""],
+        ["rows", "", *(f["rows"] for f in found), ""],
     ]
     width = None if len(cells) > 1 else -1  # one set needs no mean
     experiment.table(table, ["score", "cost", *cells, "mean"][:width], [r[:width] for r in rows])
@@ -297,9 +296,8 @@ if __name__ == "__main__":
     add("--model", default=DEFAULT_MODEL)
     add("--large-model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     add("--nli", default=Settings.nli)
-    add("--rows", type=int, default=500, help="test rows of each set without passages")
-    add("--fit-rows", type=int, default=500, help="for their calibration; 0 cross-fits it")
-    add("--passage-rows", type=int, default=500, help="of each set with passages")
+    add("--rows", type=int, nargs=len(SETS), default=[500] * len(SETS), metavar=tuple(SETS))
+    add("--fit-rows", type=int, default=500, help="for the calibration; 0 cross-fits it")
     add("--costly-rows", type=int, default=200, help="that get the costly scores")
     add("--large-rows", type=int, default=500, help="that the large model answers")
     main(parser.parse_args())
