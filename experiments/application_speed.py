@@ -61,19 +61,16 @@ def information(logits: np.ndarray) -> float:
 
 
 def beside_baal(options: argparse.Namespace, folder: Path) -> dict:
-    logits, seconds = saved_logits(folder, POOL), []
-    for _ in range(2):
-        start = time.perf_counter()
-        picks, _ = batch_bald(logits, PICKS, key=jax.random.key(0), labellings=LABELLINGS)
-        seconds.append(time.perf_counter() - start)
+    logits, key = saved_logits(folder, POOL), jax.random.key(0)
+    start = time.perf_counter()
+    picks, _ = batch_bald(logits, PICKS, key=key, labellings=LABELLINGS)
+    seconds = time.perf_counter() - start
     script = ROOT / "experiments" / "peers" / "baal_batch_bald.py"
     line = [options.peer_python, script, folder / "logits.npy", str(PICKS), str(LABELLINGS)]
     theirs = json.loads(subprocess.check_output(line).splitlines()[-1])
-    ours = information(logits[:, picks])
     return {
         "baal": [theirs["seconds"], information(logits[:, theirs["picks"]])],
-        "`batch_bald`, compiling": [seconds[0], ours],
-        "`batch_bald`, warm": [seconds[1], ours],
+        "`batch_bald`, first call": [seconds, information(logits[:, picks])],
     }
 
 

@@ -1,19 +1,23 @@
-"""Which inputs are worth a label, from the logits of a posterior's members."""
+"""Which inputs are worth a label, from the logits of a posterior's members.
+
+The search skips most of the work, and compiling would take longer than the rest, so this runs on
+the host.
+"""
 
 import math
 from collections.abc import Iterator
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Float, Int, PRNGKeyArray
+from scipy.special import softmax
 
 from bayes_uq.errors import InputError
-from bayes_uq.measures.decomposition import decompose, entropy
 
 Logits = Float[np.ndarray, "members pool classes"]
 
-_ENTRIES = 2**19  # of one step's largest array, which then stays in the cache
+_ENTRIES = 2**18  # of one step's largest array, which then stays in the cache
+_TINY = 1e-18
 _SATURATED = 0.01  # nats left to learn about which member is right
 
 
@@ -77,9 +81,9 @@ def batch_bald(
         )
     members, pool, classes = logits.shape
     _check_count(count, pool)
-    size = min(max(_ENTRIES // (members * classes), 1), pool)
-    parts = [decompose(logits[:, chunk]).epistemic for chunk in _chunks(np.arange(pool), size)]
-    bald = np.concatenate(parts)[:pool]
+    prior = np.ones(1), np.full((1, members), 1 / members)
+    parts = [_gains(logits[:, chunk], *prior) for chunk in _chunks(pool, members * classes)]
+    bald = np.concatenate(parts)
     if not np.isfinite(bald).all():
         raise InputError("The logits are not finite.")
 
@@ -100,30 +104,32 @@ def _refresh(bounds: np.ndarray, logits: Logits, weights: np.ndarray, beliefs: n
     """The input of highest gain. The gains that had to be computed replace their `bounds`."""
     members, _, classes = logits.shape
     order = np.argsort(-bounds)[: np.isfinite(bounds).sum()]
-    size = min(max(_ENTRIES // (max(len(weights), members) * classes), 1), len(bounds), 1024)
-    given = jax.device_put((weights.astype(np.float32), beliefs.astype(np.float32)))
     best, most = -1, -math.inf
-    for chunk in _chunks(order, size):
+    for part in _chunks(len(order), max(len(weights), members) * classes):
+        chunk = order[part]
         if bounds[chunk[0]] <= most:
             break
-        bounds[chunk] = found = np.asarray(_gains(logits[:, chunk], *given))
+        bounds[chunk] = found = _gains(logits[:, chunk], weights, beliefs)
         if found.max() > most:
             best, most = chunk[found.argmax()], found.max()
     return int(best)
 
 
-@jax.jit
 def _gains(
-    logits: Float[Array, "members inputs classes"],
-    weights: Float[Array, " labellings"],
-    beliefs: Float[Array, "labellings members"],
-) -> Float[Array, " inputs"]:
+    logits: Float[np.ndarray, "members inputs classes"],
+    weights: Float[np.ndarray, " labellings"],
+    beliefs: Float[np.ndarray, "labellings members"],
+) -> Float[np.ndarray, " inputs"]:
     """The mean over labellings of each input's BALD, with the members weighted as they say."""
-    probabilities = jax.nn.softmax(logits.astype(jnp.float32)).reshape(len(logits), -1)
-    mixtures = jnp.matmul(beliefs, probabilities, precision="highest")
-    terms = jnp.matmul(weights, mixtures * jnp.log(mixtures + 1e-30), precision="highest")
-    own = jnp.sum((weights[:, None] * beliefs).sum(0)[:, None] * entropy(logits), 0)
-    return -terms.reshape(logits.shape[1:]).sum(-1) - own
+    weights, beliefs = weights.astype(np.float32), beliefs.astype(np.float32)
+    # Subnormal numbers would slow the product down.
+    beliefs, members = np.maximum(beliefs, _TINY), softmax(logits.astype(np.float32), -1)
+    members = np.maximum(members, _TINY).reshape(len(logits), -1)
+    mixtures = beliefs @ members
+    terms = weights @ beliefs @ (members * np.log(members)) - weights @ (
+        mixtures * np.log(mixtures)
+    )
+    return terms.reshape(logits.shape[1:]).sum(-1)
 
 
 def _beliefs(
@@ -146,9 +152,10 @@ def _beliefs(
     return weights, scaled / scaled.sum(1, keepdims=True)
 
 
-def _chunks(places: np.ndarray, size: int) -> Iterator[np.ndarray]:
-    """Runs of equal size, so that one program serves them all. The last is filled with repeats."""
-    return (np.resize(places[start : start + size], size) for start in range(0, len(places), size))
+def _chunks(count: int, entries: int) -> Iterator[slice]:
+    """Runs of inputs that each need this many entries."""
+    size = max(_ENTRIES // entries, 1)
+    return (slice(start, start + size) for start in range(0, count, size))
 
 
 def _check_count(count: int, pool: int) -> None:
