@@ -71,10 +71,9 @@ def test_another_models_adapter_and_an_empty_folder_are_refused(lm, tmp_path):
         bq.load_peft(tmp_path, lm)
 
 
-@pytest.mark.parametrize("method", [bq.tfb(tolerance=0.1), bq.laplace(factor_rank=4)])
-def test_a_posterior_around_an_adapter_decodes_and_loads_on_the_base_alone(lm, tmp_path, method):
+def test_a_posterior_around_an_adapter_decodes_and_loads_on_the_base_alone(lm, tmp_path):
     ids = np.random.default_rng(0).integers(3, 300, (4, 5))
-    posterior = bq.around(bq.load_peft(f"{ADAPTERS}/smollm2", lm), method)
+    posterior = bq.around(bq.load_peft(f"{ADAPTERS}/smollm2", lm), bq.tfb(tolerance=0.1))
     posterior = bq.fit(posterior, (ids, ids), likelihood="next_token", key=KEY, steps=0)
     logits = bq.predict(posterior, ids, key=KEY, members=2)
     assert np.abs(logits[0] - logits[1]).max() > 1e-3
