@@ -1,9 +1,10 @@
 """Reading a model's replies. What is not clear is `None`, since a wrong value would go unseen."""
 
 import re
-import unicodedata
 from collections.abc import Mapping
 from typing import NamedTuple
+
+from bayes_uq.scoring.text import fold
 
 # As LM-Polygraph configures the method of Tian et al. (2023).
 PHRASES = {
@@ -31,10 +32,12 @@ _VERDICTS |= {"unsure": 0.5, "not sure": 0.5}
 _LETTERS = {"a": 1.0, "b": 0.0, "c": 0.5}
 
 _NUMBER = r"(?:\d{1,9}(?:[.,]\d{1,20})?|\.\d{1,20})"
+_SCALE = r"on\ a\ scale\ (?:of|from)\ [01]\ ?(?:-|–|to)"
 _QUANTITY = re.compile(
     rf"""(?<![\w.,/<>≤≥-]) (?<![<>≤≥]\ ) (?P<low>{_NUMBER})
     (?:\ ?%?\ ?(?:-|–|to)\ ?(?P<high>{_NUMBER}))?
-    (?:\ ?(?P<unit>%|per\ ?cent|(?:/|out\ of)\ ?(?P<whole>{_NUMBER})))? (?![a-z\d/]|[.,]\d)""",
+    (?:\ ?(?P<unit>%|per\ ?cent|(?:/|out\ of|{_SCALE})\ ?(?P<whole>{_NUMBER})) | (?!\ in\ \d))
+    (?![a-z\d/]|[.,]\d)""",
     re.IGNORECASE | re.VERBOSE,
 )
 _CONFIDENCE = re.compile(
@@ -47,7 +50,17 @@ _CONFIDENCE = re.compile(
 _ANSWER = re.compile(r'\b(?:answer|guess(?: ?\d{1,2})?|g\d{1,2})"? ?:', re.IGNORECASE)
 _BOTH = re.compile(r"\banswer and (?:overall )?confidence ?(?:\([^()\n]{0,40}\))? ?:(.*)", re.I)
 _STEP = re.compile(r"\bstep ?\d{1,3} ?[:.)]", re.IGNORECASE)
-_NEGATED = re.compile(r"(?:\bnot|n['’]t|\bnever|\bless than|\bif|\bwhether)(?: \w+){0,4} $")
+_NEGATED = re.compile(
+    r"(?:\b(?:can)?not|n['’]t|\bnever|\bless than|\bif|\bwhether)(?: \w+){0,4} $", re.IGNORECASE
+)
+_REVERSED = re.compile(r" not\b|(?: [\w'’]+){0,5} (?:wrong|incorrect|false|mistaken)\b", re.I)
+# Markdown, tags and placeholders. The first group is arithmetic, as in "3 * 4", which stays.
+_MARKUP = re.compile(
+    r"""((?<=[a-z\d)])(?:\ \*\ |\*)(?=[a-z\d(]) | (?<=\d)\*\*(?=\d))
+    | ```\w* | [*`] | (?<!\w)_+ | (?<!_)_+(?!\w) | (?<!\w)\#+
+    | </?\w+/?> | (?<!\w)<(?![\ =])[^<>\n]{0,200}>""",
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 class Guess(NamedTuple):
@@ -59,10 +72,9 @@ class Guess(NamedTuple):
 
 def clean(reply: str) -> str:
     """A reply without reasoning blocks, markdown or the placeholders of an echoed template."""
-    reply = unicodedata.normalize("NFKC", reply).replace("−", "-")
-    reply = re.split(r"(?i)</(?:think|thinking|reasoning)>", reply)[-1]
+    reply = re.split(r"(?i)</(?:think|thinking|reasoning)>", fold(reply))[-1]
     reply = re.split(r"(?i)<(?:think|thinking|reasoning)>", reply)[0]
-    reply = re.sub(r"```\w*|[*`]|(?<!\w)_+|(?<!_)_+(?!\w)|(?<!\w)#+|<[^<>\n]{0,200}>", "", reply)
+    reply = _MARKUP.sub(r"\1", reply)
     return "\n".join(" ".join(line.split()) for line in reply.splitlines() if line.strip())
 
 
@@ -132,9 +144,9 @@ def read_yes_no(reply: str) -> float | None:
 def read_verdict(reply: str) -> float | None:
     """1, 0 or 0.5 for "(A) correct", "(B) incorrect" or "(C) unsure", by letter or word."""
     reply = _ANSWER.split(clean(reply))[-1].strip().casefold()
-    letter = re.match(r"\(?([abc])(?:[).:]|$)", reply)
+    letter = re.match(r"\(?([abc])(?:[).:\n]|$)", reply)
     first = re.split(r"[.\n]", reply[letter.end() if letter else 0 :].strip())[0]
-    worded = _only(first, _VERDICTS)
+    worded = _only(re.split(r"\bcorrect answer (?:is|was|would|should)\b", first)[0], _VERDICTS)
     if letter is None:
         return worded
     return _LETTERS[letter[1]] if worded in (None, _LETTERS[letter[1]]) else None
@@ -149,11 +161,16 @@ def read_items(reply: str) -> list[str]:
 def _only(text: str, values: Mapping[str, float]) -> float | None:
     """The value of the phrases in a text, longest first, unless they differ or one is negated."""
     text, phrases = text.casefold(), "|".join(sorted(values, key=len, reverse=True))
-    found = {
-        None if _NEGATED.search(text[max(0, m.start() - 80) : m.start()]) else values[m[0]]
-        for m in re.finditer(rf"\b(?:{phrases})\b", text)
-    }
+    found = {None if _turned(m) else values[m[0]] for m in re.finditer(rf"\b(?:{phrases})\b", text)}
     return found.pop() if len(found) == 1 else None
+
+
+def _turned(found: re.Match[str]) -> bool:
+    """Whether the words around it change its sense, as in "not 100% sure" or "likely wrong"."""
+    text, start = found.string, found.start()
+    return bool(
+        _NEGATED.search(text[max(0, start - 80) : start]) or _REVERSED.match(text, found.end())
+    )
 
 
 def _trimmed(answer: str) -> str | None:
@@ -164,7 +181,7 @@ def _bare(text: str, percent: bool) -> float | None:
     """A number without a label: the whole text, or else the only one with a unit."""
     if found := _QUANTITY.fullmatch(text.strip().removesuffix(".")):
         return _value(found, percent)
-    values = {_value(found, percent) for found in _QUANTITY.finditer(text) if found["unit"]}
+    values = {_value(q, percent) for q in _QUANTITY.finditer(text) if q["unit"] and not _turned(q)}
     return values.pop() if len(values) == 1 else None
 
 

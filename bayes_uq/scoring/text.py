@@ -18,6 +18,19 @@ _WORD = regex.compile(
 # Quotes and the ends of sentences. A sign, as in "-5", ".5", "C#" or "5%", is part of the answer.
 _MARK = r"""[\s"'`*_\p{Pi}\p{Pf}\p{Terminal_Punctuation}¿¡「」『』]"""
 _OPENING, _CLOSING = regex.compile(rf"(?:(?!\.\d){_MARK})*"), regex.compile(rf"(?r){_MARK}*")
+_POWER, _FRACTION = regex.compile("⁻?[⁰¹²³⁴-⁹]+"), regex.compile(r"(?<=\d)(?=[¼-¾⅐-⅞])")
+_SIGNS = str.maketrans("−٫٪", "-.%")
+
+
+def fold(text: str) -> str:
+    """One form for each character, with every number's value kept: NFKC alone makes 102 of 10².
+
+    Example:
+        >>> fold("８５％"), fold("−10²")
+        ('85%', '-10^2')
+    """
+    text = _FRACTION.sub(" ", _POWER.sub(r"^\g<0>", text))
+    return unicodedata.normalize("NFKC", text).translate(_SIGNS)
 
 
 def normalise(text: str) -> str:
@@ -27,7 +40,7 @@ def normalise(text: str) -> str:
         >>> normalise('“ＳＴＲＡßE”. '), normalise("-5."), normalise("東京。")
         ('strasse', '-5', '東京')
     """
-    text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    text = " ".join(fold(text).casefold().split())
     return text[_OPENING.match(text).end() : _CLOSING.match(text).start()] or text
 
 
@@ -45,6 +58,12 @@ def names(text: str, answer: str) -> bool:
     """Whether the words of one of the two occur in the other, in order and unbroken."""
     short, long = sorted((f" {' '.join(words(each))} " for each in (text, answer)), key=len)
     return short in long
+
+
+def naming(guesses: Sequence[str], answer: str) -> set[str]:
+    """The guesses of one list that are the answer or, if none is, those that name it."""
+    same = {guess for guess in guesses if normalise(guess) == normalise(answer)}
+    return same or {guess for guess in guesses if names(guess, answer)}
 
 
 def rouge_l(first: Sequence[str], second: Sequence[str]) -> float:

@@ -21,7 +21,11 @@ EITHER_SCALE = {
     "Either 20% or 60%.": None, "A percentage from 0% to 100%": None, "On 4/5/2020.": None,
     "Answer: 71% of the surface": None, "```json\n{\"confidence_score\": \"0.7\"}\n```": 0.7,
     "0/0": None, "Confidence: 90% (the probability of error is low)": 0.9, "Confidence: <5%": None,
-    "The probability of 1969 being right is 80%.": 0.8,
+    "The probability of 1969 being right is 80%.": 0.8, "I'm not 100% sure.": None,
+    "I cannot be 100% certain, but about 80%.": 0.8, "Confidence: less than 50%": None,
+    "There is a 10% chance that I am wrong.": None, "Confidence: 1 in 10": None,
+    "Confidence: 9 on a scale of 1 to 10": 0.9, "Confidence: ٠٫٨٥": 0.85,
+    "Confidence: 0.9 on a scale from 0 to 1": 0.9, "<confidence>90%</confidence>": 0.9,
 }
 GUESSES = {
     "Answer and Confidence (0-100): 1969, 90%": ("1969", 0.9),
@@ -41,6 +45,9 @@ WORDS = [
     ("verdict", "B) Incorrect", 0), ("verdict", "The proposed answer is not correct.", 0),
     ("verdict", "(C) I am not sure", 0.5), ("verdict", "A) Incorrect", None), ("verdict", "A", 1),
     ("verdict", "A good try.", None), ("verdict", "I don't think it is correct.", None),
+    ("phrase", "Probably wrong", None), ("phrase", "Likely not", None),
+    ("verdict", "The correct answer is Canberra.", None), ("verdict", "B\n\nIt is Canberra.", 0),
+    ("verdict", "B. The correct answer is Canberra", 0), ("verdict", "It is a correct answer", 1),
     ("yes_no", "**Yes**, the context supports it.", 1), ("yes_no", "Not enough information.", None),
     ("yes_no", "No. The answer says yes, but the reference does not.", 0),
     ("yes_no", "No idea.", None), ("yes_no", "True or false?", None), ("yes_no", "Yes/No", None),
@@ -72,6 +79,14 @@ def test_guesses_steps_and_lists():
         "2 + 2?",
         "Why?",
     ]
+
+
+def test_mathematics_is_not_taken_for_markup():
+    items = ["What is 3 * 4?", "Is x < 5 and y > 3?", "Is x<5 and y>3?", "2*(3+1) or 2**3?"]
+    assert replies.read_items("\n".join(f"* **{item}**" for item in items)) == items
+    assert replies.read_items("What is 10²?") == ["What is 10^2?"]
+    assert len({normalise(text) for text in ["2³", "23", "1½", "11⁄2"]}) == 4
+    assert names("−5", "-5") and not names("−5", "5")
 
 
 @pytest.mark.parametrize(("kind", "reply", "value"), WORDS)

@@ -12,7 +12,7 @@ from bayes_uq.scoring.asking import PERCENT, PHRASE, Asker, unreadable
 from bayes_uq.scoring.evidence import Note, require, usable
 from bayes_uq.scoring.replies import read_guess, read_guesses, read_steps
 from bayes_uq.scoring.steps import UNIT, score
-from bayes_uq.scoring.text import names, normalise
+from bayes_uq.scoring.text import names, naming, normalise
 
 _FAMILY, _TIAN, _XIONG = "stated", "Tian et al. 2023", "Xiong et al. 2024"
 _REPLIES = 5  # that are aggregated, as in Xiong et al.
@@ -69,7 +69,8 @@ async def top_k_doubt(answer: str, ask: Asker, note: Note) -> float:
     reply = await _reply(ask, "top_k")
     guesses = read_guesses(reply)
     stated = [(g.answer, g.confidence) for g in guesses if g.answer and g.confidence is not None]
-    own = next((guess for guess in guesses if names(guess.answer or "", answer)), None)
+    named = naming([guess.answer or "" for guess in guesses], answer)
+    own = next((guess for guess in guesses if guess.answer in named), None)
     if not stated or (own is not None and own.confidence is None):
         raise unreadable(reply)
     return _doubt(answer, stated, note)
@@ -94,7 +95,8 @@ async def pair_rank_doubt(answer: str, ask: Asker, note: Note) -> float:
         if isinstance(reply, InputError):
             return reply
         guesses = [guess.answer or "" for guess in read_guesses(reply)]
-        texts = [normalise(answer if names(guess, answer) else guess) for guess in guesses]
+        named = naming(guesses, answer)
+        texts = [normalise(answer if guess in named else guess) for guess in guesses]
         listed = [numbers.setdefault(text, len(numbers)) for text in dict.fromkeys(texts)]
         return listed or unreadable(reply)
 
@@ -116,8 +118,9 @@ def _guess(reply: str | InputError) -> tuple[str, float] | InputError:
 
 
 def _doubt(answer: str, guesses: list[tuple[str, float]], note: Note) -> float:
+    named = naming([guess for guess, _ in guesses], answer)
     for guess, confidence in guesses:
-        if names(guess, answer):
+        if guess in named:
             return 1 - confidence
     note(f"The model gave another answer: {guesses[0][0]}")
     return 1.0
