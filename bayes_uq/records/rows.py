@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from bayes_uq.errors import InputError
 from bayes_uq.records.strict_json import check_unicode, checked, parse
-from bayes_uq.records.tables import read_table
+from bayes_uq.records.tables import SUFFIXES, read_table, respelled
 
 Row = dict[str, Any]
 Rows = Iterable[str | Mapping[str, Any]] | str | Mapping[str, Any] | Path
@@ -137,9 +137,10 @@ COLUMNS: dict[Kind, Mapping[str, Callable[[Any, str], Any]]] = {
 def check_row(row: str | Mapping[str, Any], where: str, kind: Kind = "answers") -> Row:
     """A validated, normalised copy of `row`; `where` names it in messages.
 
-    A string is a question, or a text to label. Known fields that are null are dropped, and other
-    fields are kept as they are. A row with only a null question, prompt or messages gets the
-    question "": that is one row's failure to report, not a fault of the whole file.
+    A string is a question, or a text to label. Known fields match in any letter case, and are
+    dropped if null or NaN (a data frame's empty cell). Other fields are kept as they are. A row
+    with only a null question, prompt or messages gets the question "": that is one row's failure
+    to report, not a fault of the whole file.
 
     Example:
         >>> check_row({"question": "Symbol of gold?", "answers": "Au", "correct": "TRUE"}, "row 1")
@@ -150,6 +151,7 @@ def check_row(row: str | Mapping[str, Any], where: str, kind: Kind = "answers") 
         row = {main: row}
     if not isinstance(row, Mapping):
         raise _wrong(row, where, f"a {main}, or a mapping with a {main!r}")
+    row = respelled(row, fields)
     if not any(name in row for name in (["text"] if kind == "labels" else _ASKS)):
         names = "'text'" if kind == "labels" else "'question', 'messages' or 'prompt'"
         raise InputError(
@@ -159,7 +161,8 @@ def check_row(row: str | Mapping[str, Any], where: str, kind: Kind = "answers") 
     clean = {
         name: fields[name](value, f"{where}: {name!r}") if name in fields else value
         for name, value in row.items()
-        if value is not None or name not in fields
+        if name not in fields
+        or not (value is None or (isinstance(value, float) and value != value))
     }
     if kind == "labels":
         return clean | {"text": clean.get("text", "")}
@@ -186,6 +189,8 @@ def locate(rows: Rows, columns: Iterable[str]) -> Iterator[tuple[str, Any]]:
     """Unchecked rows from a file's `Path` or from memory, each with its name for messages."""
     if isinstance(rows, Path):
         return read_table(rows, columns=list(columns))
+    if isinstance(rows, str) and rows.lower().endswith(SUFFIXES) and Path(rows).is_file():
+        raise InputError(f"A string is a question. To read the file, pass Path({rows!r}).")
     if hasattr(rows, "columns"):  # iterating a data frame would ask its column names
         raise InputError('Pass a data frame\'s rows: frame.to_dict("records").')
     listed = rows if isinstance(rows, Iterable) and not isinstance(rows, str | Mapping) else [rows]

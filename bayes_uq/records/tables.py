@@ -5,7 +5,7 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -19,7 +19,7 @@ MAX_JSON_BYTES = 32_000_000  # a JSON list is parsed whole
 MAX_TITLE_LINES = 20
 
 _JSON, _DELIMITED = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
-_SUFFIXES = (*_JSON, *_DELIMITED, ".txt")
+SUFFIXES = (*_JSON, *_DELIMITED, ".txt")
 _NO_DELIMITER = "\0"  # `Lines` lets none through
 
 Located = tuple[str, str | dict[str, Any]]
@@ -38,10 +38,10 @@ def read_table(path: str | Path, *, columns: Collection[str]) -> Iterator[Locate
     path = Path(path)
     suffix = path.suffix.lower()
     with open_text(path) as file:
-        if suffix not in _SUFFIXES:
+        if suffix not in SUFFIXES:
             raise InputError(
                 f"Cannot tell the format of {path} from its extension. Use one of "
-                f"{', '.join(_SUFFIXES)}; save a spreadsheet as 'CSV UTF-8'."
+                f"{', '.join(SUFFIXES)}; save a spreadsheet as 'CSV UTF-8'."
             )
         start = file.read(4096).lstrip()
         file.seek(0)
@@ -51,9 +51,7 @@ def read_table(path: str | Path, *, columns: Collection[str]) -> Iterator[Locate
         if is_json:
             fix = "Write one object on each line, or one list that holds them all."
             for where, row in _json_list(lines) if start[:1] == "[" else json_lines(lines, fix):
-                if isinstance(row, dict):
-                    row = dict(zip(_names(row, columns), row.values(), strict=True))
-                yield where, row
+                yield where, respelled(row, columns) if isinstance(row, dict) else row
         elif suffix in _DELIMITED or _known(start.partition("\n")[0].split("\t"), columns):
             yield from _delimited(lines, columns)
         else:
@@ -155,9 +153,14 @@ def _known(cells: list[str], columns: Collection[str]) -> int:
     return sum(cell.strip().lower() in columns for cell in cells)
 
 
+def respelled(row: Mapping[str, Any], columns: Collection[str]) -> dict[str, Any]:
+    """A row whose known names are in lower case."""
+    return dict(zip(_names(row, columns), row.values(), strict=True))
+
+
 def _names(given: Collection[str], columns: Collection[str]) -> list[str]:
     """Respell "Question " as the known "question", unless another name has a claim to it."""
-    plain = [name.strip().lower() for name in given]
+    plain = [str(name).strip().lower() for name in given]
     return [
         new if new != old and new in columns and plain.count(new) == 1 else old
         for old, new in zip(given, plain, strict=True)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from bayes_uq.errors import InputError
 from bayes_uq.records import tables
-from bayes_uq.records.rows import check_row, read_rows, survey
+from bayes_uq.records.rows import check_row, check_rows, read_rows, survey
 from bayes_uq.records.tables import read_table
 
 ROWS = [
@@ -191,3 +191,15 @@ def test_wrong_rows_are_named(row):
 def test_reading_files_loads_no_array_library():
     code = "import sys, bayes_uq.records.results; print({'jax', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_a_data_frames_rows_are_read_as_its_file_is():
+    rows = [{"Question": "Who?", "Context": text, 0: "kept"} for text in ("Ann ran.", float("nan"))]
+    asked = {"question": "Who?", 0: "kept"}
+    assert check_rows(rows) == [asked | {"context": "Ann ran."}, asked]
+
+
+def test_a_files_name_is_not_taken_for_a_question():
+    with pytest.raises(InputError, match=r"pass Path\('examples/questions.jsonl'\)"):
+        check_rows("examples/questions.jsonl")
+    assert check_rows("Who reads robots.txt") == [{"question": "Who reads robots.txt"}]
