@@ -7,7 +7,7 @@ import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -190,8 +190,9 @@ class Endpoint:
 
     async def _request(self, series: _Series, numbers: list[int]) -> None:
         dialect = series.dialect
+        probe = replace(dialect, choices=1).probe()  # a refused `n` is no reason to stop
         try:
-            choices = await self._client.post(dialect.route, series.body(numbers), dialect.probe())
+            choices = await self._client.post(dialect.route, series.body(numbers), probe)
         except QueryError as error:
             if error.status not in REJECTED or len(numbers) == 1:
                 raise

@@ -14,7 +14,7 @@ import openai
 
 from bayes_uq.errors import InputError
 from bayes_uq.generation.concurrency import submit
-from bayes_uq.generation.endpoint_dialect import REJECTED, Body
+from bayes_uq.generation.endpoint_dialect import Body
 from bayes_uq.generation.endpoint_replies import MALFORMED, Choice, read_choice
 from bayes_uq.generation.remote import HIDDEN, QueryError, api_key, quoted
 
@@ -91,7 +91,8 @@ class Client:
         """A reply's choices. A failure of this request alone raises `QueryError`.
 
         If it fails while nothing else succeeds, `probe`, which is known to be good, is sent. Should
-        that fail too, the fault is the server's: `failure` is set and raised.
+        that fail too, the fault is the server's: `failure` is set and raised. No status is taken
+        to be the request's own fault, since some servers answer a wrong key with a 400.
         """
         async with self._slots:
             self.check()
@@ -101,7 +102,7 @@ class Client:
             except QueryError as failed:
                 async with self._checking:
                     alone = self.usage.calls == calls or failed.status == 401
-                    if alone and failed.status not in REJECTED and self.failure is None:
+                    if alone and self.failure is None:
                         try:
                             await self.send(route, probe)
                         except QueryError as error:

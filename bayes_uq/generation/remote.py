@@ -59,7 +59,8 @@ def refuse_ignored(query: Query, honoured: Iterable[str], generator: str) -> Non
 
 def first_seed(query: Query, prompt: Any) -> int:
     """The seed of sample 0; sample k has this plus k. It fits a signed 32-bit integer."""
-    return int(digest(int(query.options.seed), query.row.get("id"), prompt), 16) % 2**30
+    name = str(query.row["id"]) if "id" in query.row else None  # a CSV file's ids are text
+    return int(digest(int(query.options.seed), name, prompt), 16) % 2**30
 
 
 def thought_length(text: str) -> int:
@@ -83,7 +84,10 @@ def trim(whole: Completion, stop: Sequence[str], *, reasoned: bool = False) -> C
     written = whole.text[start:].lstrip() if reasoned else whole.text
     unfinished = whole.truncated or (start > 0 and not whole.text[:start].endswith("</think>"))
     if reasoned and unfinished and not written:
-        raise QueryError("The reply was cut off before its reasoning ended. Raise max_new_tokens.")
+        raise QueryError(
+            "The reply was cut off before its reasoning ended. Raise max_new_tokens or, for a "
+            "score's own question to the model, max_reply_tokens."
+        )
     stops = [(written.find(text), len(text)) for text in stop if text in written]
     cut, length = min(stops, default=(len(written), 0))
     text = written[:cut].strip().encode(errors="replace").decode()  # no lone surrogates

@@ -131,7 +131,7 @@ def test_a_port_without_a_server_stops_the_run():
             ask(Endpoint(url, MODEL, retries=0, cache=False), count())
 
 
-@pytest.mark.parametrize("status", [401, 404, 429, 503])
+@pytest.mark.parametrize("status", [400, 401, 404, 429, 503])
 def test_a_server_that_stops_answering_stops_the_run_and_can_come_back(tmp_path, status):
     with stand_in(lambda request: request.text) as server:
         endpoint = Endpoint(server.url, MODEL, concurrency=4, retries=0, cache=tmp_path)

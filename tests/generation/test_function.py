@@ -75,6 +75,12 @@ def test_it_gets_the_options_that_it_names_and_others_are_refused():
         ask(function, {"prompt": "a"}, draws=1, top_p=0.5)
 
 
+def test_an_id_gives_the_same_samples_as_text_or_number():
+    rows = ({"prompt": "a", "id": name} for name in (1, "1", 2))
+    number, text, other = ask(Function(lambda prompt, seed: str(seed)), *rows, draws=2)
+    assert number == text != other
+
+
 def test_calls_run_in_the_callers_thread_unless_told_otherwise():
     here = Function(lambda prompt: threading.current_thread().name)
     assert ask(here, {"prompt": "a"}) == [[threading.current_thread().name]]
