@@ -32,12 +32,14 @@ class Run(NamedTuple):
     Attributes:
         done: How many of the records an earlier run wrote. They come first, read from the output.
         has_model: False if the rows' own text is scored without one.
+        brings_answer: Whether the first row has an `answer`, which is scored instead of a new one.
     """
 
     rows: int
     done: int
     records: Iterator[Row]
     has_model: bool
+    brings_answer: bool
 
 
 @contextmanager
@@ -107,8 +109,9 @@ def score_file(
             results.write(record)
             yield record
 
+    brings = task.kind == "answers" and "answer" in next(read_rows(path, task.kind))
     if out is None:
-        yield Run(found.rows, 0, score_from(0), model is not None)
+        yield Run(found.rows, 0, score_from(0), model is not None, brings)
         return
     with ExitStack() as stack:
         opened: list[Results] = []  # by the first process alone
@@ -119,7 +122,7 @@ def score_file(
 
         done = on_first(start)
         records = resume(opened[0], out) if opened else score_from(done)
-        yield Run(found.rows, done, records, model is not None)
+        yield Run(found.rows, done, records, model is not None, brings)
 
 
 def _brings_text(row: Row) -> bool:

@@ -94,7 +94,7 @@ def engines_for(model: LanguageModel | Posterior) -> Engines:
 
 def generator_for(model: Any) -> Generator:
     """A model, a posterior's centre, an endpoint or a function, as a generator."""
-    if hasattr(type(model), "complete"):
+    if hasattr(type(model), "complete") and "abilities" in dir(model):
         return model
     if callable(model) and not isinstance(model, nnx.Module | Posterior):
         return Function(model)

@@ -94,10 +94,18 @@ def run(arguments: argparse.Namespace) -> int:
         ) as job:
             if not job.has_model:
                 report("The rows bring their text, so no model is used. --model adds likelihoods.")
+            elif job.brings_answer:
+                report(
+                    "Each row's own 'answer' is scored. If it is the right one, name it 'answers'."
+                )
             counts = _show(job, arguments.out, every_score=settings.scores is not None)
     finally:
         report_usage(model, settings.verifier)
     _summarise(job.rows, counts, arguments.out)
+    if counts["unanswered"] and arguments.out and arguments.endpoint:
+        report(
+            f"To ask again for those, delete {arguments.out}. Kept replies are not paid for twice."
+        )
     return 1 if counts["unanswered"] else 0
 
 

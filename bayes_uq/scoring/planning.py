@@ -3,10 +3,14 @@
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from bayes_uq.errors import InputError
+from bayes_uq.generation.remote import api_key, quoted
 from bayes_uq.scoring.adaptive import more_samples
 from bayes_uq.scoring.settings import Settings
 from bayes_uq.scoring.steps import Step
@@ -141,15 +145,21 @@ def _own_score(function: Callable[..., Any], table: Mapping[str, Step]) -> Step:
         except InputError:
             raise
         except Exception as error:
-            raise InputError(f"{name} failed with {type(error).__name__}: {error}") from error
+            said = quoted(error, api_key())
+            raise InputError(f"{name} failed with {type(error).__name__}: {said}") from error
+
+    def call(evidence: Sequence[Any]) -> Any:
+        # Copies, since `samples.sort()` would otherwise change the record and later scores.
+        own = (copy(x) if isinstance(x, list | dict | np.ndarray) else x for x in evidence)
+        return function(**dict(zip(needs, own, strict=True)))
 
     def compute(*evidence: Any) -> float:
         with contained():
-            return float(function(**dict(zip(needs, evidence, strict=True))))
+            return float(call(evidence))
 
     async def compute_later(*evidence: Any) -> float:
         with contained():
-            return float(await function(**dict(zip(needs, evidence, strict=True))))
+            return float(await call(evidence))
 
     waits = inspect.iscoroutinefunction(function)
     return Step(name, needs, compute_later if waits else compute, family="own", steady=True)

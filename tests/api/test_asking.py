@@ -61,6 +61,7 @@ def one(model, scores, row="Capital of France?", **options):
         ),
         ("top_k_doubt", {"G1": "G1: Lyon P1: 60%\nG2: Paris P2: 55%"}, 0.45),
         ("top_k_doubt", {"G1": "G1: Lyon P1: 60%\nG2: Paris P2:"}, None),
+        ("top_k_doubt", {"G1": "G1: Paris Hilton P1: 60%\nG2: Paris P2: 30%"}, 0.7),
         (
             "avg_conf_doubt",
             {
@@ -240,6 +241,30 @@ def test_a_users_function_is_a_score_and_its_fault_costs_one_row():
 
     with pytest.raises(bq.InputError, match="'ansewr', which names no evidence"):
         bq.score(None, rows, scores=misspelt)
+
+
+def test_a_users_score_changes_no_evidence_and_shows_no_key(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+
+    def careless(samples, row):
+        samples.sort()
+        raise ValueError(row.pop("note"))
+
+    record = one(
+        scripted(Q=list("azyx")), careless, {"question": "Q", "note": "sk-secret"}, samples=3
+    )
+    assert record["samples"] == list("zyx") and "note" in record
+    assert record["errors"] == {"careless": "careless failed with ValueError: [key]"}
+
+
+def test_a_callable_with_its_own_complete_method_is_a_function():
+    class Client:
+        def complete(self, prompt):
+            return "Paris"
+
+        __call__ = complete
+
+    assert one(Client(), "mismatch_rate")["scores"] == {"mismatch_rate": 0}
 
 
 def test_adaptive_sampling_draws_a_beginning_of_the_full_runs_samples(lm):

@@ -137,6 +137,30 @@ def test_a_failed_request_costs_its_row_and_a_wrong_key_the_run(questions, capsy
     assert "OPENAI_API_KEY" in capsys.readouterr().err
 
 
+def test_a_column_named_answer_and_the_way_to_ask_again_are_pointed_out(tmp_path, capsys):
+    path, out = tmp_path / "quiz.csv", tmp_path / "out.jsonl"
+    path.write_text("Question,Answer\nWho?,Ann\nWhere?,\n")
+    with stand_in(lambda r: Raw(400) if "Where?" in r.text else "Bo") as server:
+        command = [
+            "score",
+            str(path),
+            "--endpoint",
+            server.url,
+            "--model",
+            MODEL,
+            "--out",
+            str(out),
+        ]
+        command += ["--reply-cache", str(tmp_path / "replies"), "--scores", "mismatch_rate"]
+        assert main(command) == 1
+        said = capsys.readouterr().err
+        assert "name it 'answers'" in said and f"delete {out}" in said
+        server.reply = lambda _: "Here"
+        out.unlink()
+        assert main(command) == 0
+    assert [record["samples"][0] for record in lines(out.read_text("utf-8"))] == ["Bo", "Here"]
+
+
 def test_rows_with_their_own_text_get_a_users_score_and_no_model(tmp_path, capsys):
     rows, code = tmp_path / "rows.jsonl", tmp_path / "mine.py"
     rows.write_text(json.dumps({"question": "Who?", "answer": "Ann", "samples": ["Ann", "Bo"]}))
