@@ -111,12 +111,18 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _load_score(name: str) -> Any:
     """The function that FILE.py:FUNCTION names. Only the command line can have a file run."""
+    if name.endswith(".py"):
+        raise InputError(f"Name the function too: {name}:FUNCTION.")
     path, _, function = name.rpartition(":")
     if not path.endswith(".py"):
         return name
     if not Path(path).is_file():
         raise InputError(f"There is no file {path}, which should define the score {function}.")
-    if not callable(found := runpy.run_path(path).get(function)):
+    try:
+        found = runpy.run_path(path).get(function)
+    except Exception as error:
+        raise InputError(f"Running {path} failed with {type(error).__name__}: {error}") from None
+    if not callable(found):
         raise InputError(f"{path} defines no function {function!r}.")
     return found
 
@@ -178,7 +184,7 @@ def _show(job: "Run", out: Path | None, *, every_score: bool) -> Counter[str]:
 
 def _summarise(rows: int, counts: Counter[str], out: Path | None) -> None:
     if out is not None:
-        report(f"{out} holds all {rows} rows.")
+        report(f"{out} holds all {rows} rows, as JSON Lines.")
     elif sys.stdout.isatty():
         report("Higher is less certain. --out FILE keeps every score and the samples.")
     if counts["truncated"]:

@@ -77,7 +77,8 @@ def make_plan(
         return None
 
     def possible(names: Iterable[str]) -> list[str]:
-        unsampled = ("samples", "draws", "member_samples") if settings.samples == 0 else ()
+        none = settings.samples == 0 and "text" in offered  # without a model, the rows bring them
+        unsampled = ("samples", "draws", "member_samples") if none else ()
         kept = (name for name in names if closure([name], table).keys().isdisjoint(unsampled))
         return [name for name in kept if not obstacle(name)]
 

@@ -212,7 +212,7 @@ def test_rows_that_bring_their_text_need_no_generator():
     row = {"question": "Where?", "answer": "Paris", "samples": ["paris.", "Lyon", "Paris", "Nice"]}
     names = "mismatch_rate,distinct_share,self_inconsistency,binary_inconsistency"
     assert list(one(None, names, row)["scores"].values()) == [0.5, 0.75, 0.5, 1]
-    assert list(one(None, None, row)["scores"]) == [
+    assert list(one(None, None, row, samples=0)["scores"]) == [
         "discrete_semantic_entropy",
         "eigv",
         "degree",

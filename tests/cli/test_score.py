@@ -170,6 +170,10 @@ def test_rows_with_their_own_text_get_a_users_score_and_no_model(tmp_path, capsy
     assert lines(shown.out)[0]["scores"] == {"letters": 5, "mismatch_rate": 0.5}
     assert "no model is used" in shown.err
     assert main(["score", str(rows), "--scores", f"{code}:leters"]) == 2
+    code.write_text("def letters(samples)\n")
+    for name, message in [(f"{code}:letters", "SyntaxError"), (str(code), ":FUNCTION")]:
+        assert main(["score", str(rows), "--scores", name]) == 2
+        assert message in capsys.readouterr().err
 
 
 def test_help_imports_no_array_library():
