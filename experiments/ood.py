@@ -15,6 +15,7 @@ from experiments.runner import Experiment, read_jsonl
 BASELINE = "1 - highest probability"
 DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CLINC = [(DEFAULT_ENCODER, method) for method in (BASELINE, *DETECTORS)]
+CLINC += [("sentence-transformers/all-MiniLM-L12-v2", m) for m in (DISTANCES[1], "combined")]
 FITTED, TESTED = 100, 50  # of each kind of question, for the decoder
 
 
