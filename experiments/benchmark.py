@@ -189,8 +189,8 @@ def figures(evaluation: Evaluation, calibrated: Sequence[str] = ()) -> dict:
 
 
 def ranking(experiment: Experiment, table: str, cells: dict[str, str]) -> None:
-    """Each score's AUROC on each set, the best mean first. It waits for all of its cells."""
-    if not all(cell in experiment.cells for cell in cells.values()):
+    """Each score's AUROC on each set that is measured, the best mean first."""
+    if not (cells := {name: cell for name, cell in cells.items() if cell in experiment.cells}):
         return
     found = [experiment.cells[cell] for cell in cells.values()]
     aurocs = {name: [f["auroc"][name] for f in found] for name in found[0]["auroc"]}
@@ -236,9 +236,9 @@ def pooled_ece(cells: Sequence[dict], name: str) -> list[str]:
 def calibration_tables(experiment: Experiment) -> None:
     """`error_probability` against the best single score, over all sets and on each."""
     cells, judged = experiment.cells, ["gain in AUROC", "ECE", "ECE of noise alone"]
-    if not all(name in cells for name in SETS):
+    if not (names := [name for name in SETS if name in cells]):
         return
-    found = [cells[name] for name in SETS]
+    found = [cells[name] for name in names]
     best, each = best_shared(found), [best_shared([cell]) for cell in found]
     rows = [
         [k, gain(found, k, [best] * len(found)), gain(found, k, each), *pooled_ece(found, k)]
@@ -248,7 +248,7 @@ def calibration_tables(experiment: Experiment) -> None:
     experiment.table("benchmark_calibration", header, rows)
 
     rows = []
-    for name, cell, rival in zip(SETS, found, each, strict=True):
+    for name, cell, rival in zip(names, found, each, strict=True):
         carried = cells.get(f"{SOURCE} on {name}")
         own = f"{cell['auroc']['all']:.3f}", pooled_ece([cell], "all")[0]
         moved = [f"{carried[metric]:.3f}" if carried else "" for metric in ("auroc", "ece")]
