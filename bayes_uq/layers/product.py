@@ -5,6 +5,7 @@ in the loop that computes it, which is many times slower. A `custom_vjp` would r
 so this is a primitive.
 """
 
+import math
 from functools import partial
 from typing import Any
 
@@ -48,9 +49,19 @@ def _dot_general(x: Array, kernel: Array, axes: Any, **options: Any) -> Array:
 
 
 def _multiply(x: Array, kernel: Array, *, axis: int) -> Array:
+    if axis == 1 and _few_rows_on_cpu(x, kernel):
+        # XLA's CPU product repacks its right operand at every call, which here would cost as much
+        # as the product. The barrier keeps XLA from swapping the operands back.
+        flipped = kernel @ x.reshape(-1, x.shape[-1]).astype(kernel.dtype).T
+        return jax.lax.optimization_barrier(flipped).T.reshape(*x.shape[:-1], len(kernel))
     axes = ((x.ndim - 1,), (axis,)), ((), ())
     dtype = jnp.promote_types(kernel.dtype, jnp.float32)
     return jax.lax.dot_general(x.astype(kernel.dtype), kernel, axes, precision_of(kernel), dtype)
+
+
+def _few_rows_on_cpu(x: Array, kernel: Array) -> bool:
+    large = kernel.dtype == jnp.float32 and kernel.size >= 2**17
+    return large and 1 < math.prod(x.shape[:-1]) <= 32 and jax.default_backend() == "cpu"
 
 
 def _shape(x: Any, kernel: Any, *, axis: int) -> Any:

@@ -6,6 +6,7 @@ from flax import nnx
 from numpy.testing import assert_allclose
 
 from bayes_uq.layers.graph import split
+from bayes_uq.layers.product import product
 from bayes_uq.layers.projection import Projection
 
 GRAPH, _ = split(Projection(4, 3, use_bias=False, rngs=nnx.Rngs(0)))
@@ -37,3 +38,12 @@ def test_derivatives_through_a_bfloat16_kernel_are_those_of_float32(derivative):
 def test_the_backward_pass_multiplies_in_bfloat16():
     text = jax.jit(jax.grad(loss)).lower(X, jnp.asarray(KERNELS[0], jnp.bfloat16)).as_text()
     assert text.count("dot_general") == 2 and "tensor<3x4xf32>" not in text
+
+
+@pytest.mark.parametrize("rows", [(1,), (2, 3), (33,)])
+def test_a_large_kernel_gives_the_same_product_for_few_rows_and_many(rows):
+    random = np.random.default_rng(0)
+    kernels = random.standard_normal((2, 512, 256), np.float32)
+    x = random.standard_normal((*rows, 256), np.float32)
+    found = jax.jit(jax.vmap(lambda kernel: product(x, kernel, axis=1)))(kernels)
+    np.testing.assert_allclose(found, np.einsum("...i,moi->m...o", x, kernels), atol=1e-4)
