@@ -172,7 +172,7 @@ HEADS = {
     "SNGP": bq.sngp(on="head"),
     "Deep GP": bq.deep_gp(on="head"),
 }
-MEMORY = {name: (1, 64) for name in ("dropout", "ensemble_lora", "ensemble_head")}
+MEMORY = dict.fromkeys(("dropout", "ensemble_lora", "ensemble_head"), (1, 64))
 
 
 def report(experiment: Experiment) -> None:

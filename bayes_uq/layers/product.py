@@ -39,8 +39,9 @@ def precision_of(array: Array) -> str | None:
 def use_product(model: nnx.Module) -> None:
     """Make the model's stock linear layers that compute in bfloat16 use `product`."""
     for _, layer in nnx.iter_modules(model):
-        stock = type(layer) is nnx.Linear and layer.dot_general is jax.lax.dot_general
-        if stock and layer.dtype == jnp.bfloat16:
+        if type(layer) is not nnx.Linear:
+            continue
+        if layer.dot_general is jax.lax.dot_general and layer.dtype == jnp.bfloat16:
             layer.dot_general = _dot_general
 
 

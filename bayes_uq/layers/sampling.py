@@ -20,7 +20,7 @@ Key = PRNGKeyArray | UInt32[Array, "2"]
 def philox(key: Key) -> PRNGKeyArray:
     """A key's first 64 bits, as a key of the Philox generator."""
     bits = jax.random.key_data(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else key
-    return jax.random.wrap_key_data(jnp.resize(bits, 2), impl="philox4x32")
+    return jax.random.wrap_key_data(jnp.resize(bits, (2,)), impl="philox4x32")
 
 
 def normals(key: Key, shape: tuple[int, ...]) -> Float[Array, "*shape"]:
