@@ -72,7 +72,7 @@ def _choices(posterior: Posterior, rows: Iterable[Row], settings: Settings) -> I
         if isinstance(reply, InputError):
             yield str(reply)
         else:
-            yield np.stack([np.mean(choice.log_probs, -1) for choice in reply], -1)
+            yield np.stack([np.asarray(choice.log_probs).mean(-1) for choice in reply], -1)
 
 
 def _labels(posterior: Posterior, rows: Iterator[Row], settings: Settings) -> Iterator[Outcome]:
