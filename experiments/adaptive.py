@@ -1,7 +1,7 @@
 """What adaptive sampling saves and costs, replayed on the files that `experiments.benchmark` kept.
 
 An adaptive run draws a beginning of the full run's samples, and a beginning has the same clusters,
-so the replay is exact. The tolerance is chosen on the rows for fitting, and judged on test rows.
+so the replay is exact. Nothing in the rule was fitted to these rows.
 """
 
 import argparse
@@ -14,17 +14,16 @@ from scipy.stats import bootstrap
 from sklearn.metrics import roc_auc_score
 
 import bayes_uq as bq
-from bayes_uq.scoring.adaptive import FIRST_DRAWS, TOLERANCE, forecast, next_count
+from bayes_uq.scoring.adaptive import FIRST_DRAWS, forecast, next_count
 from experiments.runner import Experiment, arguments, read_jsonl
 
 NAME = "discrete_semantic_entropy"
-TOLERANCES = (0.2, 0.25, 0.3, 0.35, 0.4, 0.45)
 Rule = Callable[[Sequence[int]], tuple[int, float]]  # the samples used, and the score
 
 
-def adaptive(tolerance: float, meanings: Sequence[int]) -> tuple[int, float]:
+def adaptive(meanings: Sequence[int]) -> tuple[int, float]:
     count, total = FIRST_DRAWS, len(meanings)
-    while (wanted := next_count(meanings[:count], total, tolerance)) > count:
+    while (wanted := next_count(meanings[:count], total)) > count:
         count = wanted
     return count, forecast(meanings[:count], total)[0]
 
@@ -63,18 +62,14 @@ def replay(files: list[Path], rule: Rule, seed: int) -> dict:
 
 def main(options: argparse.Namespace) -> None:
     experiment, table = Experiment("adaptive", options), []
-    scored = sorted(options.work.glob("*-main.jsonl"))
-    test = [path for path in scored if "-test-" in path.name]
-    for tolerance in TOLERANCES:
-        fitting, rule = [path for path in scored if path not in test], partial(adaptive, tolerance)
-        experiment.measure(f"fitting rows, {tolerance}", replay, fitting, rule, options.seed)
-    rules = {"`--adaptive`": partial(adaptive, TOLERANCE), "`--samples 5`": partial(fixed, 5)}
+    test = sorted(options.work.glob("*-main.jsonl"))
+    rules = {"`--adaptive`": adaptive, "`--samples 5`": partial(fixed, 5)}
     for name, rule in rules.items():
         experiment.measure(name, replay, test, rule, options.seed)
         if found := experiment.cells.get(name):
             change = f"{found['change']:+.3f} ± {found['error']:.3f}"
             table.append([name, found["rows"], f"{found['samples']:.1f}", change])
-    header = ["instead of 10 samples", "test rows", "samples a row", "change in AUROC"]
+    header = ["instead of 10 samples", "rows", "samples a row", "change in AUROC"]
     experiment.table("adaptive", header, table)
 
 

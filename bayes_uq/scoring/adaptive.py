@@ -13,7 +13,7 @@ from bayes_uq.scoring.settings import Settings
 from bayes_uq.scoring.steps import source
 
 FIRST_DRAWS = 3
-TOLERANCE = 0.3  # nats
+_TOLERANCE = 0.3  # nats; it halves 10 samples
 
 
 def forecast(meanings: Sequence[int], total: int) -> tuple[float, float]:
@@ -22,10 +22,10 @@ def forecast(meanings: Sequence[int], total: int) -> tuple[float, float]:
     return forecast_entropy(sizes, max(total, len(meanings)))
 
 
-def next_count(meanings: Sequence[int], total: int, tolerance: float = TOLERANCE) -> int:
+def next_count(meanings: Sequence[int], total: int) -> int:
     """How many samples to have next. It is the present number once the score is settled."""
     count = len(meanings)
-    settled = forecast(meanings, total)[1] <= tolerance
+    settled = forecast(meanings, total)[1] <= _TOLERANCE
     return count if settled else min(total, count + max(1, count // 4))
 
 
