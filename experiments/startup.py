@@ -45,8 +45,9 @@ def main(options: argparse.Namespace) -> None:
         experiment.measure(warm, run, README_COMMAND, cache, 2)
         halved = [*README_COMMAND, "--dtype", "bfloat16"]
         experiment.measure("the same with `--dtype bfloat16`, first run", run, halved, cache, 1)
-    rows = [
-        [k, f"{v['seconds']:.1f}", f"{v['gigabytes']:.2f}"] for k, v in experiment.cells.items()
+    rows = [  # a child's peak starts at this process's size, which is more than `--help` takes
+        [name, f"{found['seconds']:.1f}", "" if "help" in name else f"{found['gigabytes']:.2f}"]
+        for name, found in experiment.cells.items()
     ]
     experiment.table("startup", ["command", "seconds", "peak memory, GB"], rows)
 
