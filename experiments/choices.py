@@ -23,7 +23,7 @@ from bayes_uq.posteriors.posterior import Posterior
 from bayes_uq.records.examples import read_examples
 from experiments.runner import Experiment, arguments, read_jsonl
 
-METHODS = ("lora", "laplace", "variational")
+METHODS = ("lora", "laplace", "variational", "swag")
 SEEDS = 3
 ROWS_AT_ONCE = 4
 

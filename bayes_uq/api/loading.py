@@ -82,7 +82,9 @@ def engines_for(model: LanguageModel | Posterior) -> Engines:
     """The engines of a model, made again if its weights have changed since they were last used."""
     if isinstance(model, LanguageModel | Posterior) and model in _ENGINES:
         known, leaves = _ENGINES[model], jax.tree.leaves(model)
-        if len(leaves) == len(known.leaves) and all(map(operator.is_, leaves, known.leaves)):
+        if len(leaves) == len(known.leaves) and all(
+            map(operator.is_, leaves, known.leaves, strict=True)
+        ):
             return known
     if not isinstance(model.module() if isinstance(model, Posterior) else model, LanguageModel):
         raise InputError(

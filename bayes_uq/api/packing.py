@@ -4,8 +4,6 @@ A row holds a few examples, which a mask keeps apart. For a decoder it is a tree
 its examples share, or the question before several choices, is computed once.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """The options of fine-tuning, and each method's settings for it. `--help` imports this file."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from importlib import import_module

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from bayes_uq.api.classes import score_classes
 from bayes_uq.api.loading import engines_for, generator_for, keep_compiled_programs
-from bayes_uq.api.tasks import OptionsT, task_of
+from bayes_uq.api.tasks import task_of
 from bayes_uq.api.tools import describe, make_tools
 from bayes_uq.devices.hosts import share_out
 from bayes_uq.devices.mesh import mesh_of
@@ -215,7 +215,7 @@ def _generation(number: int, evidence: Evidence, answer: str, samples: str) -> G
         raise InputError(f"Row {number}: {error}") from None
 
 
-def _parse(kind: type[OptionsT], options: Mapping[str, Any]) -> OptionsT:
+def _parse[T: Options](kind: type[T], options: Mapping[str, Any]) -> T:
     known = [field.name for field in fields(kind)]
     if unknown := options.keys() - known:
         raise InputError(f"There is no option {min(unknown)!r}. Options: {', '.join(known)}.")

@@ -1,7 +1,7 @@
 """What a posterior was fine-tuned to do. It travels, and is saved, in the likelihood."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from bayes_uq.errors import InputError
 from bayes_uq.generation.options import Options
@@ -11,8 +11,6 @@ from bayes_uq.models.encoder import Encoder
 from bayes_uq.models.tokenizer import Encoding
 from bayes_uq.posteriors.likelihoods import Categorical
 from bayes_uq.records.rows import COLUMNS, Kind, Row
-
-OptionsT = TypeVar("OptionsT", bound=Options)
 
 
 class Task(NamedTuple):
@@ -33,7 +31,7 @@ class Task(NamedTuple):
         """For packed rows, which hold several targets each."""
         return Categorical(per_token=True, task=tuple(self._asdict().items()))
 
-    def pose(self, options: OptionsT) -> OptionsT:
+    def pose[T: Options](self, options: T) -> T:
         """The options, with the prompt settings of training where they name none."""
         system = self.system if options.system is None else options.system
         return replace(options, system=system, stop=options.stop or self.stop)

@@ -34,7 +34,7 @@ class Packed(NamedTuple):
     inputs: Trees | Texts
     targets: Int[np.ndarray, "rows targets"]
 
-    def after(self, base: Any, frozen: int) -> "Packed":
+    def after(self, base: Any, frozen: int) -> Packed:
         """The same with a decoder's lowest layers already run, if their outputs fit in memory."""
         trees = self.inputs
         if isinstance(trees, Texts) or frozen <= trees.frozen:

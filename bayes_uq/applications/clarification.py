@@ -61,7 +61,9 @@ def clarify_records(
 ) -> Iterator[Row]:
     """`clarify`, written to `out` as it goes. Everything is checked before a model loads."""
     examples = files.read(rows, "answers", columns=["readings"])
-    examples = examples._replace(rows=list(map(_checked, examples.rows, examples.places)))
+    examples = examples._replace(
+        rows=list(map(_checked, examples.rows, examples.places, strict=True))
+    )
     NLI.columns(checkpoint := open_checkpoint(options.nli))
     dtype = choose_dtype(dtype).name
 

@@ -113,7 +113,8 @@ class Tagger:
         for start in range(0, len(located), _CHUNK):
             chunk = encodings[start : start + _CHUNK]
             offsets = np.cumsum([0, *(len(encoding.ids) for encoding in chunk)])[:-1]
-            yield self._run(chunk)[np.concatenate([*map(np.add, firsts[start:], offsets)])]
+            places = map(np.add, firsts[start : start + _CHUNK], offsets, strict=True)
+            yield self._run(chunk)[np.concatenate([*places])]
 
 
 def spans(tags: Sequence[str]) -> list[tuple[int, int, str]]:

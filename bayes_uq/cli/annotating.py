@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -40,8 +39,7 @@ def options_from[T](arguments: argparse.Namespace, kind: type[T]) -> T:
 def deliver(records: Iterable[Record], out: Path | None, *, faults: bool = True) -> list[Record]:
     """Do the work, with progress. Unless it goes to `out` or a terminal, print each record."""
     done: list[Record] = []
-    with progress_bar() as bar, warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: report(str(message), bar.console)
+    with progress_bar() as bar:
         task = bar.add_task("Rows", total=None)
         for record in records:
             done.append(record)

@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def show(evaluation: "Evaluation", *closing: str) -> None:
+def show(evaluation: Evaluation, *closing: str) -> None:
     """Print the main metrics, and then what they mean in words."""
     from bayes_uq.evaluation.comparison import CALIBRATION, RANKING, standing
 

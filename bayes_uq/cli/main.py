@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 
@@ -15,7 +16,9 @@ from bayes_uq.errors import InputError
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. The status is 0 when done, 2 for bad arguments or input, and otherwise 1."""
     parser = argparse.ArgumentParser(
-        prog="bayes-uq", description="How far to trust a language model's answer, and why."
+        prog="bayes-uq",
+        description="How far to trust a language model's answer, and why.",
+        suggest_on_error=True,
     )
     parser.add_argument("--version", action="version", version=version("bayes-uq"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -26,7 +29,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         subparser.set_defaults(run=command.run)
     parsed = parser.parse_args(arguments)
     try:
-        with joined(parsed):
+        with joined(parsed), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: report(str(message))
             return parsed.run(parsed)
     except InputError as error:
         report(f"error: {error}")

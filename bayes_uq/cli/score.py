@@ -149,7 +149,7 @@ def report_usage(*models: Any) -> None:
             report(f"{endpoint.model}: {endpoint.usage}")
 
 
-def _show(job: "Run", out: Path | None, *, every_score: bool) -> Counter[str]:
+def _show(job: Run, out: Path | None, *, every_score: bool) -> Counter[str]:
     """Go through the records, with progress, and count what went wrong."""
     counts: Counter[str] = Counter()
     with progress_bar() as bar:

@@ -5,7 +5,7 @@ sparse product gives those sums for many resamples, and nothing is sorted twice.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -19,7 +19,6 @@ LEVEL = 0.95
 _CHUNK = 100
 _STEPS = 250  # a class with more rows than this is resampled in as many steps of its score
 
-Key = TypeVar("Key")
 Draws = dict[str, Float[np.ndarray, " resamples"]]
 
 
@@ -93,7 +92,7 @@ def calibration(
     return Statistic(vstack([totals, _terms(which, gap, bins)], "csc"), metrics)
 
 
-def deviations(
+def deviations[Key](
     statistics: Mapping[Key, Statistic], groups: Int[np.ndarray, " n"], *, seed: int
 ) -> dict[Key, Draws]:
     """Each metric on each resample of whole groups, less its value on the rows as they are.

@@ -174,7 +174,7 @@ def load_calibration(path: str | Path) -> Calibration:
         raise
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError):
+    except ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError:
         raise InputError(
             f"{path} is not a calibration, or is damaged. Make one with `bayes-uq calibrate`."
         ) from None

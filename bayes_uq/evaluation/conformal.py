@@ -94,7 +94,7 @@ def _nonconformity(row: Any, method: SetMethod, number: int) -> dict[Any, float]
     """How strange each class would be as the row's truth, the least strange first."""
     try:
         p = np.asarray(list(row.values()) if isinstance(row, Mapping) else row, float)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         p = np.array(np.nan)
     if p.ndim != 1 or not ((p >= 0).all() and abs(p.sum() - 1) < 0.02):
         raise InputError(

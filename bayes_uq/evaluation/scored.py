@@ -112,7 +112,7 @@ def _locate(source: Any, known: Collection[str], *, ours: bool) -> Iterator[tupl
         for line in lines.rows():
             try:  # several times faster than `parse`, and it takes the NaN that other tools write
                 yield lines.where, json.loads(line)
-            except (ValueError, RecursionError):
+            except ValueError, RecursionError:
                 yield (
                     lines.where,
                     parse(line.rstrip(), lines.where, fix),

@@ -37,7 +37,7 @@ class Span(NamedTuple):
     slots: Int[np.ndarray, " keys"]
     visible: Bool[np.ndarray, "tokens keys"]
 
-    def within(self, window: int | None) -> "Span":
+    def within(self, window: int | None) -> Span:
         """The same under a sliding window. The slots that a token sees are in the text's order."""
         if window is None or len(self.slots) <= window:
             return self

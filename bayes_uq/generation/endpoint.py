@@ -241,7 +241,7 @@ class Endpoint:
     async def _probe(self, route: str) -> None:
         try:
             dialect = Dialect(**self._store.read(self._name)[route])
-        except (KeyError, TypeError):
+        except KeyError, TypeError:
             dialect = None
         # llama.cpp may have been started with another model since.
         owners = await self._client.models() if dialect is None or dialect.served else {}

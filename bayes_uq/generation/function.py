@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+from annotationlib import Format
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -128,7 +129,7 @@ def _call(function: Callable[..., Any], prompt: Any, keywords: dict[str, Any]) -
 def _read_signature(function: Callable[..., Any]) -> tuple[bool, list[str]]:
     """Whether it takes messages, and which keywords."""
     try:
-        signature = inspect.signature(function)
+        signature = inspect.signature(function, annotation_format=Format.FORWARDREF)
     except ValueError:  # some built-ins have none
         return False, []
     names = list(signature.parameters)

@@ -59,18 +59,18 @@ class Node:
     """
 
     token: int
-    parent: "Node | None"
+    parent: Node | None
     strands: list[Strand] = field(default_factory=list)
-    children: dict[int, "Node"] = field(default_factory=dict)
+    children: dict[int, Node] = field(default_factory=dict)
     lineage: tuple[int, ...] = ()  # where it and its ancestors stand in `Job.slots`, once fed
-    ahead: "Node | None" = None
+    ahead: Node | None = None
 
 
 class Want(NamedTuple):
     """A strand's need for the token after a node, which is at `row` of the current step."""
 
     row: int
-    job: "Job"
+    job: Job
     node: Node
     strand: Strand
 

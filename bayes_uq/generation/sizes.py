@@ -67,7 +67,7 @@ class Sizes:
         room = min(self.cache_bytes, (free - self.scratch(footprint)) / 2)
         return _up_to(self.caches, room / footprint.slot)[-1]
 
-    def within(self, footprint: Footprint, members: int, free: float) -> "Sizes":
+    def within(self, footprint: Footprint, members: int, free: float) -> Sizes:
         """The sizes for this many members in `free` bytes. `InputError` if even the least fail."""
         for shrink in (1, 2, 4, 8, 16, 32, 64):
             sizes = replace(

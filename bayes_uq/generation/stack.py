@@ -137,7 +137,7 @@ class Stack:
         )
         self.footprint = self._footprint()
 
-    def on(self, lane: Mesh | None) -> "Stack":
+    def on(self, lane: Mesh | None) -> Stack:
         """The stack on one row of its mesh, with the sizes that fit the memory there."""
         new = copy.copy(self)
         if lane is not None:

@@ -1,7 +1,5 @@
 """BatchEnsemble (Wen et al. 2020), and its form for language models (Arteaga et al. 2024)."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Unpack

@@ -5,8 +5,6 @@ Blocks are named for what they cover. `JOINT` is all the weights end to end, in 
 block stacks one for each weight of the shape, taken as a matrix whose columns are the last axis.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 from functools import partial

@@ -1,7 +1,5 @@
 """Deep ensembles (Lakshminarayanan et al. 2017), and LoRA ensembles (Wang et al. 2023)."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Unpack

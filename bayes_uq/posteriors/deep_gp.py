@@ -1,7 +1,5 @@
 """Sparse variational GPs (Hensman et al. 2013) and deep GPs (Salimbeni and Deisenroth 2017)."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Unpack
 

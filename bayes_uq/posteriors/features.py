@@ -1,7 +1,5 @@
 """What a model's last layer reads, for methods that need the rest of the model only once."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import TYPE_CHECKING, Any
 

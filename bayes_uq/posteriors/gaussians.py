@@ -1,7 +1,5 @@
 """What the methods that fit a Gaussian over weights have in common."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import jax

@@ -1,7 +1,5 @@
 """What the deep GP and SNGP share: a GP in place of the head, adapted to the first batches."""
 
-from __future__ import annotations
-
 import math
 from abc import abstractmethod
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """IVON (Shen et al. 2024): an optimiser like Adam whose second moment is a posterior precision."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Unpack
 

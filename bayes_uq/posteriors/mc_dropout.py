@@ -60,9 +60,9 @@ class MCDropout(Subspace):
 
     def objective(
         self,
-        problem: "Problem",
+        problem: Problem,
         trainable: Weights,
-        state: "State",
+        state: State,
         batch: PyTree,
         key: PRNGKeyArray,
     ) -> tuple[Float[Array, ""], Weights]:

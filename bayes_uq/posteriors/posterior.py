@@ -85,7 +85,7 @@ class Posterior:
         """The centre's output: a point prediction, which needs no key."""
         return run_model(self.module(), *inputs, **options)
 
-    def updated(self, *, shared: Weights | None = None, params: PyTree = None) -> "Posterior":
+    def updated(self, *, shared: Weights | None = None, params: PyTree = None) -> Posterior:
         """A copy with some of the shared weights overridden, or with new `params`."""
         return replace(
             self,
@@ -94,7 +94,7 @@ class Posterior:
             params=self.params if params is None else params,
         )
 
-    def on(self, mesh: Mesh | None) -> "Posterior":
+    def on(self, mesh: Mesh | None) -> Posterior:
         """A copy on a mesh, with its weights split over `model`."""
         if mesh is None:
             return self

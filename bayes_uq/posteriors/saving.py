@@ -128,7 +128,7 @@ def posterior_info(folder: str | Path) -> dict[str, Any]:
     """A saved posterior's JSON: `base` (with its `name`), `method`, `likelihood` and `metadata`."""
     try:
         manifest = json.loads((Path(folder) / MANIFEST).read_bytes())
-    except (OSError, ValueError, RecursionError):
+    except OSError, ValueError, RecursionError:
         manifest = None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise InputError(f"{folder} is not a saved posterior: it has no valid {MANIFEST}.")

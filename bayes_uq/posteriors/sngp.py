@@ -1,7 +1,5 @@
 """The spectral-normalised neural Gaussian process (Liu et al. 2020)."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """SWAG (Maddox et al. 2019): a Gaussian fitted to the optimiser's path."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass

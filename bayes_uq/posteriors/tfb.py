@@ -1,7 +1,5 @@
 """Training-free Bayesianisation (Shi et al. 2024) of LoRA adapters that are already trained."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """How much noise a trained model bears before its members' mean prediction suffers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING

@@ -34,7 +34,7 @@ def _checksum(line: bytes) -> bytes:
 def _is_json(line: bytes) -> bool:
     try:
         json.loads(line)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return False
     return True
 
@@ -98,7 +98,7 @@ class Results:
             checksums, max_rows = bytes.fromhex(run["checksums"]), int(run["max_rows"])
         except InputError:
             raise
-        except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        except OSError, ValueError, LookupError, TypeError, RecursionError:
             raise InputError(
                 f"{self._path} is not empty, and there is no readable {self._sidecar.name} to "
                 "show that bayes_uq wrote it. Choose another output file."

@@ -1,6 +1,7 @@
 """Which scores a run gives, and the steps that they take."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -131,7 +132,8 @@ def _own_score(function: Callable[..., Any], table: Mapping[str, Step]) -> Step:
     name = getattr(function, "__name__", "")
     if not name.isidentifier() or name in table or name in GIVEN:
         raise InputError(f"A score is named after its function, and {name!r} is not a free name.")
-    parameters = inspect.signature(function).parameters.values()
+    signature = inspect.signature(function, annotation_format=Format.FORWARDREF)
+    parameters = signature.parameters.values()
     needs = tuple(p.name for p in parameters if p.default is p.empty)
     if unknown := [need for need in needs if need not in table and need not in GIVEN]:
         raise InputError(

@@ -224,7 +224,7 @@ def test_rows_that_bring_their_text_need_no_generator():
 
 
 def test_a_users_function_is_a_score_and_its_fault_costs_one_row():
-    def inverse_length(answer, mismatch_rate, scale=6):
+    def inverse_length(answer: OnlyForTypeCheckers, mismatch_rate, scale=6):
         return scale / len(answer) + mismatch_rate
 
     async def self_entailment(answer, nli):

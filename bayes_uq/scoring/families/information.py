@@ -128,7 +128,7 @@ async def ccp_complement(
         pairs += [pair for other in claims for pair in ((claims[0], other), (other, claims[0]))]
     labels = np.argmax(await nli(pairs), -1).reshape(-1, 2).T
     split = np.split(labels, np.cumsum([len(position) for position in positions]), axis=1)
-    return 1 - np.prod(list(map(claim_conditioned_probability, positions, split)))
+    return 1 - np.prod(list(map(claim_conditioned_probability, positions, split[:-1], strict=True)))
 
 
 @score(_FAMILY, "confidence", NATS, _VASHURIN, steady=True)
