@@ -10,6 +10,11 @@ if jax.default_backend() != "cpu":
     jax.config.update("jax_default_matmul_precision", "highest")
 
 
+def pytest_collection_modifyitems(items):
+    """Start the two longest tests first, so that parallel workers finish together."""
+    items.sort(key=lambda item: item.path.name not in ("test_meshes.py", "test_notebooks.py"))
+
+
 @pytest.fixture(scope="session")
 def lm():
     """A random two-layer chat model with a context of 256 tokens."""

@@ -136,8 +136,8 @@ def _described(
         return None
     if unknown := (settings or {}).keys() - {field.name for field in fields(Settings)}:
         raise InputError(f"`score` has no setting {min(unknown)!r}.")
-    given = Settings(**{**(settings or {}), "scores": None})
-    return describe(model, given, None, _identity(posterior, model, {}))
+    given: dict[str, Any] = {**(settings or {}), "scores": None}
+    return describe(model, Settings(**given), None, _identity(posterior, model, {}))
 
 
 def _identity(posterior: str | Path | None, model: Any, recorded: Mapping[str, Any]) -> str | None:

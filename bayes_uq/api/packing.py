@@ -94,7 +94,7 @@ class Trees:
         size = min(rows, math.ceil(_FROZEN_TOKENS / width) * (mesh.shape[DATA] if mesh else 1))
         hidden = np.empty((rows, width, decoder.config.width), np.float32)
         console = Console(stderr=True)
-        shown = {"console": console, "disable": not console.is_terminal, "transient": True}
+        shown: Any = {"console": console, "disable": not console.is_terminal, "transient": True}
         for start in track(range(0, rows, size), "Running the frozen layers", **shown):
             index = np.arange(start, start + size) % rows
             some = put(jax.tree.map(lambda a, i=index: a[i], self), mesh, data=0)

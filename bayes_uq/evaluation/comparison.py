@@ -40,7 +40,7 @@ def compare(marked: Marked, *, probabilities: Collection[str] = (), seed: int = 
     """Judge each score, best first. Those in `probabilities` are also read as P(wrong)."""
     correct, rows = marked.correct, len(marked.correct)
     rarest = min(correct.sum(), rows - correct.sum())
-    entries = {
+    entries: dict[str, dict[str, Any]] = {
         name: _measure(values, correct, name in probabilities, rarest >= MIN_FOR_METRICS)
         | {"cost": in_words(work_for(name))}
         for name, values in marked.scores.items()

@@ -54,7 +54,7 @@ def fit_calibration(
     evaluation["notes"].append(f"{NAME} is cross-fitted: no row's value comes from a fit to it.")
     model, threshold, abstention = None, None, None
     if risk is not None:
-        asked = {"risk": float(risk), "confidence": float(confidence)}
+        asked: dict[str, Any] = {"risk": float(risk), "confidence": float(confidence)}
         model, threshold, given = fit_threshold(*data, seed=seed, optional=optional, **asked)
         abstention = asked | {"coverage": given}
         notes.append(_explain(marked, held_out, threshold, given, **asked))

@@ -1,5 +1,7 @@
 """The report's plots. Each draws an evaluation on `ax`, or a new figure, and returns the axes."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
@@ -61,7 +63,7 @@ def plot_risk_coverage(
     ax, rows = _axes(ax), len(marked.correct)
     kept = np.unique(np.linspace(1, rows, 400).astype(int))
 
-    def draw(values: np.ndarray, label: str, **style: str) -> None:
+    def draw(values: np.ndarray, label: str, **style: Any) -> None:
         risk = metrics.risk_coverage(values, marked.correct)
         ax.plot(kept / rows, risk[kept - 1], label=label, linewidth=1.4, **style)
 

@@ -58,7 +58,7 @@ def write_report(evaluation: Evaluation, path: str | Path, *, title: str = "Eval
         },
         standing=partial(standing, evaluation),
         figures=_figures(evaluation),
-        data=_pack(json.dumps(data, separators=",:", allow_nan=False).encode()),
+        data=_pack(json.dumps(data, separators=(",", ":"), allow_nan=False).encode()),
         scores=_pack(scores.tobytes()),
         script=script,
         css=css,
@@ -104,7 +104,7 @@ def _row(record: Row) -> Row:
     details = _mapping(record.get("score_details"))
     notes = [*_mapping(details.get("notes")).items(), *_mapping(record.get("errors")).items()]
     flags = {"abstains": record.get("abstain") is True, "cut off": record.get("truncated") is True}
-    row = {
+    row: dict[str, Any] = {
         "id": _text(record.get("id")),
         "question": _shortened(question),
         "context": _shortened(_text(record.get("context"))),

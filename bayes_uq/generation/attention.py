@@ -127,7 +127,7 @@ def _pad(pieces: Sequence[tuple[int, Span]], width: int, size: int) -> Tiles:
     starts = np.zeros(size + 1, np.int32)
     starts[1 : len(pieces) + 1] = np.cumsum([-(-len(span.slots) // CHUNK) for _, span in pieces])
     chunks = _MIN_CHUNKS // width
-    while chunks < max(starts.max(), size):
+    while chunks < max(int(starts.max()), size):
         chunks *= 8  # a new shape compiles, so make them rare
     rows = np.full((size, width), size, np.int32)
     slots, visible = np.zeros(chunks * CHUNK, np.int32), np.zeros((chunks, width, CHUNK), bool)

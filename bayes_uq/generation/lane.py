@@ -149,7 +149,8 @@ class Lane:
             served.append(queue.popleft())
             listed.append((len(rows) - 1, *served[-1].pick()))
         table = np.array(listed + [(0,) * 5] * (capacity - len(listed)), float)
-        picks = Picks(*table[:, :3].T.astype(np.int32), table[:, 3:].astype(np.float32))
+        row, member, token = table[:, :3].T.astype(np.int32)
+        picks = Picks(row, member, token, table[:, 3:].astype(np.float32))
         at = np.array(rows + [0] * (size - len(rows)), np.int32)
         history = self._history(served, size) if decomposed else None
         most = max(want.strand.continuation.alternatives for want in served)
@@ -163,7 +164,7 @@ class Lane:
             ]
             self._chosen = self._stack.carry(self._chosen, carried, found.token)
             jax.copy_to_host_async((found, states))
-        self._readings.append(_Reading(served, found, picks.row, states))
+        self._readings.append(_Reading(served, found, row, states))
         self._newest += 1
 
     def _take(self, readings: int) -> None:

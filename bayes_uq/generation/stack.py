@@ -124,7 +124,7 @@ class Stack:
             shared, own = shard(shared, module, mesh), shard(own, module, mesh)
             parts.append(Part(shared, own, graph, members if begun else None, linearised))
         self.embed, *self.blocks, self.output = parts
-        self._heads = mesh and along(mesh, MODEL, self.config.num_kv_heads)
+        self._heads = along(mesh, MODEL, self.config.num_kv_heads) if mesh else None
         # A tangent can pass neither through cuDNN nor through the integers that a CPU holds.
         half = decoder.embed.tokens.dtype == jnp.bfloat16 and not linearised
         self._entry = jax.ShapeDtypeStruct(
@@ -201,7 +201,8 @@ class Stack:
             window or 0: lay_out([span.within(window) for span in spans], len(ids))
             for window in set(self.config.windows or [None])
         }
-        ids, positions, batch = put((ids, positions, Batch(slots, layouts)), self.mesh)
+        ids, positions, *rest = put((ids, positions, slots, layouts), self.mesh)
+        batch = Batch(*rest)
         setup = _Setup(self.mesh, self._heads, self.sizes.grid_bytes // self.members)
         x, rotation = _embed(self.embed, ids, positions, chosen, self.mesh)
         below, (middle_call, middle_block) = (
