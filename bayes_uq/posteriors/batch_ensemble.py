@@ -1,5 +1,7 @@
 """BatchEnsemble (Wen et al. 2020), and its form for language models (Arteaga et al. 2024)."""
 
+from __future__ import annotations  # JAX would evaluate those that name unimported types
+
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Unpack

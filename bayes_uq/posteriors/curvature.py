@@ -5,6 +5,8 @@ Blocks are named for what they cover. `JOINT` is all the weights end to end, in 
 block stacks one for each weight of the shape, taken as a matrix whose columns are the last axis.
 """
 
+from __future__ import annotations  # JAX would evaluate those that name unimported types
+
 import math
 from collections.abc import Iterable, Iterator
 from functools import partial

@@ -1,5 +1,7 @@
 """Deep ensembles (Lakshminarayanan et al. 2017), and LoRA ensembles (Wang et al. 2023)."""
 
+from __future__ import annotations  # JAX would evaluate those that name unimported types
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Unpack

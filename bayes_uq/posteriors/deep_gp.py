@@ -1,5 +1,7 @@
 """Sparse variational GPs (Hensman et al. 2013) and deep GPs (Salimbeni and Deisenroth 2017)."""
 
+from __future__ import annotations  # JAX would evaluate those that name unimported types
+
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Unpack
 

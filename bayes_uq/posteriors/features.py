@@ -1,5 +1,7 @@
 """What a model's last layer reads, for methods that need the rest of the model only once."""
 
+from __future__ import annotations  # JAX would evaluate those that name unimported types
+
 from functools import partial
 from typing import TYPE_CHECKING, Any
 

@@ -1,5 +1,7 @@
 """What the deep GP and SNGP share: a GP in place of the head, adapted to the first batches."""
 
+from __future__ import annotations  # JAX would evaluate those that name unimported types
+
 import math
 from abc import abstractmethod
 from dataclasses import dataclass, replace

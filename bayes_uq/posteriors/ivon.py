@@ -1,5 +1,7 @@
 """IVON (Shen et al. 2024): an optimiser like Adam whose second moment is a posterior precision."""
 
+from __future__ import annotations  # JAX would evaluate those that name unimported types
+
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Unpack
 

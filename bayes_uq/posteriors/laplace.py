@@ -1,6 +1,8 @@
 """The linearised Laplace approximation, on a last layer (Daxberger et al. 2021), on LoRA adapters
 (Yang et al. 2024), or on any weights."""
 
+from __future__ import annotations  # JAX would evaluate those that name unimported types
+
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace

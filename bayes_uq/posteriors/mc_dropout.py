@@ -1,5 +1,7 @@
 """MC dropout (Gal and Ghahramani 2016)."""
 
+from __future__ import annotations  # JAX would evaluate those that name unimported types
+
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Unpack
 

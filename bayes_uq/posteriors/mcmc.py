@@ -1,6 +1,8 @@
 """Markov chains: SGLD (Welling and Teh 2011), SGHMC (Chen et al. 2014), their cyclical form
 (Zhang et al. 2020), and NUTS (Hoffman and Gelman 2014)."""
 
+from __future__ import annotations  # JAX would evaluate those that name unimported types
+
 import math
 import warnings
 from collections.abc import Iterable

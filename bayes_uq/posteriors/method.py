@@ -1,5 +1,7 @@
 """What a method must say: how a member is drawn, and how the distribution is fitted."""
 
+from __future__ import annotations  # JAX would evaluate those that name unimported types
+
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import TYPE_CHECKING

@@ -1,5 +1,7 @@
 """The spectral-normalised neural Gaussian process (Liu et al. 2020)."""
 
+from __future__ import annotations  # JAX would evaluate those that name unimported types
+
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,5 +1,7 @@
 """Where a method acts, written once: all weights, LoRA, rank-one fast weights, or the head."""
 
+from __future__ import annotations  # JAX would evaluate those that name unimported types
+
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal, TypedDict

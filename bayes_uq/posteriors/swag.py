@@ -1,5 +1,7 @@
 """SWAG (Maddox et al. 2019): a Gaussian fitted to the optimiser's path."""
 
+from __future__ import annotations  # JAX would evaluate those that name unimported types
+
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,5 +1,7 @@
 """Training-free Bayesianisation (Shi et al. 2024) of LoRA adapters that are already trained."""
 
+from __future__ import annotations  # JAX would evaluate those that name unimported types
+
 import math
 import warnings
 from collections.abc import Iterable

@@ -1,5 +1,7 @@
 """How much noise a trained model bears before its members' mean prediction suffers."""
 
+from __future__ import annotations  # JAX would evaluate those that name unimported types
+
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING

@@ -1,6 +1,8 @@
 """Mean-field variational inference: Bayes by Backprop (Blundell et al. 2015), Bayesian LoRA
 (Wang et al. 2024) and rank-one Bayesian networks (Dusenberry et al. 2020)."""
 
+from __future__ import annotations  # JAX would evaluate those that name unimported types
+
 import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, Unpack
