@@ -50,6 +50,7 @@ def test_packed_equals_one_at_a_time(name, lengths):
 
 
 def test_layers_share_a_program_and_new_inputs_trace_nothing(monkeypatch):
+    jax.clear_caches()  # another test may have run this model
     traces, call = [], encoder_layers.MLP.__call__
     monkeypatch.setattr(encoder_layers.MLP, "__call__", lambda *a: traces.append(1) or call(*a))
     run = compile_encoder(load("roberta-token"))
