@@ -27,13 +27,19 @@ _SECOND_MODELS = ("verifier", "surrogate")
 _load_second = lru_cache(maxsize=len(_SECOND_MODELS))(load)
 
 
+def desk_for(model: Any) -> Desk:
+    """Where a row's coroutine hands queries to a model, an endpoint or a function."""
+    generator = generator_for(model)
+    return Desk(generator.complete, abilities=generator.abilities)
+
+
 def make_tools(
     plan: Plan, settings: Settings, generator: Generator | None, dtype: DTypeLike
 ) -> dict[str, Any]:
     """The evidence that all rows share. Only what the plan needs is loaded."""
     tools: dict[str, Any] = {"settings": settings}
     if generator is not None:
-        tools["model"] = Desk(generator.complete, abilities=generator.abilities)
+        tools["model"] = desk_for(generator)
     if isinstance(generator, Local):
         tools["unprompted"] = Desk(generator.unprompted)
     for name in plan.needs.intersection(_SECOND_MODELS):
@@ -43,7 +49,7 @@ def make_tools(
         second = generator_for(given)
         if name == "surrogate" and not isinstance(second, Local):
             raise InputError("The surrogate must be a local model, since it scores given text.")
-        tools[name] = Desk(second.complete, abilities=second.abilities)
+        tools[name] = desk_for(second)
     worker = ThreadPoolExecutor(1)  # meanwhile the first rows are traced, which takes one core
     for name, loader in (("nli", load_nli), ("similarity", load_similarity)):
         if name in plan.needs:

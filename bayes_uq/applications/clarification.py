@@ -12,9 +12,8 @@ import numpy as np
 from jaxtyping import Int
 
 from bayes_uq.api.loading import keep_compiled_programs, load, load_nli
-from bayes_uq.api.tools import identify_model
+from bayes_uq.api.tools import desk_for, identify_model
 from bayes_uq.applications import files
-from bayes_uq.applications.asking import desk_for, filled
 from bayes_uq.applications.options import Clarifying
 from bayes_uq.errors import InputError
 from bayes_uq.evaluation.correctness import declines
@@ -28,6 +27,7 @@ from bayes_uq.scoring.meanings import cluster, led
 from bayes_uq.scoring.nli import NLI, compare
 from bayes_uq.scoring.replies import read_items
 from bayes_uq.scoring.steps import source
+from bayes_uq.scoring.templates import filled
 from bayes_uq.scoring.text import normalise
 
 ENSEMBLE = ("ambiguity", "ignorance", "excess_ambiguity", "edit_ambiguity", "answer_entropy")

@@ -15,7 +15,6 @@ from scipy.special import entr, softmax
 
 from bayes_uq.api.loading import generator_for, keep_compiled_programs
 from bayes_uq.applications.arrays import number_labels
-from bayes_uq.applications.asking import filled
 from bayes_uq.applications.files import collection
 from bayes_uq.applications.heads import Head, fit_head
 from bayes_uq.errors import InputError
@@ -28,7 +27,7 @@ from bayes_uq.models.encoder_families import load_encoder
 from bayes_uq.models.tokenizer import Encoding, load_tokenizer
 from bayes_uq.records.rows import Row, Rows, list_value, locate
 from bayes_uq.scoring.replies import clean
-from bayes_uq.scoring.templates import check_templates
+from bayes_uq.scoring.templates import check_templates, filled
 from bayes_uq.scoring.text import words
 
 DEFAULT_TAGGER = "dslim/bert-base-NER"

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from bayes_uq.api.tools import desk_for
 from bayes_uq.applications import files
-from bayes_uq.applications.asking import desk_for, filled
 from bayes_uq.errors import InputError
 from bayes_uq.evaluation.correctness import declines, token_f1
 from bayes_uq.evaluation.options import check_share
@@ -18,7 +18,7 @@ from bayes_uq.scoring.gathering import Desk, gather
 from bayes_uq.scoring.meanings import question
 from bayes_uq.scoring.replies import clean
 from bayes_uq.scoring.steps import source
-from bayes_uq.scoring.templates import check_templates
+from bayes_uq.scoring.templates import check_templates, filled
 from bayes_uq.scoring.text import normalise
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -62,7 +62,7 @@ def show(records: Sequence[Record], columns: Sequence[str], *, highest: str | No
         return
     rows = [{"row": n} | record | record["scores"] for n, record in enumerate(records, 1)]
     if highest is not None:
-        rows = sorted((r for r in rows if r[highest] is not None), key=_falling(highest))
+        rows = sorted((r for r in rows if r[highest] is not None), key=lambda r: -r[highest])
     table = Table(box=None, pad_edge=False)
     for name in ("row", *columns):
         table.add_column(name.replace("_", " "), overflow="fold")
@@ -71,10 +71,6 @@ def show(records: Sequence[Record], columns: Sequence[str], *, highest: str | No
     Console().print(table)
     if len(rows) > _SHOWN_ROWS:
         report(f"{_SHOWN_ROWS} of {len(records)} rows are shown. --out FILE keeps them all.")
-
-
-def _falling(name: str) -> Callable[[Record], float]:
-    return lambda row: -row[name]
 
 
 def _cell(value: Any) -> str:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
-from string import Template
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +17,7 @@ from bayes_uq.scoring import replies
 from bayes_uq.scoring.gathering import Desk
 from bayes_uq.scoring.settings import Settings
 from bayes_uq.scoring.steps import source
-from bayes_uq.scoring.templates import TEMPLATES
+from bayes_uq.scoring.templates import filled
 
 
 class Scale(NamedTuple):
@@ -58,9 +57,9 @@ class Asker:
         self._local = "weights" in model.abilities
 
     def fill(self, template: str, **fields: str) -> str:
-        """A template's text. What the fields hold is never read as a template in its turn."""
-        text = self._settings.templates.get(template, TEMPLATES[template])
-        return Template(text).substitute({"question": _posed(self._row)} | fields)
+        """A template's text, by default with the row's own question."""
+        fields = {"question": _posed(self._row)} | fields
+        return filled(template, self._settings.templates, **fields)
 
     def fresh(self, template: str, **fields: str) -> Row:
         """A new conversation."""

@@ -14,6 +14,11 @@ TEMPLATES: dict[str, str] = tomllib.loads(
 )
 
 
+def filled(name: str, replacements: Mapping[str, str], **fields: str) -> str:
+    """A template's text. What the fields hold is never read as a template in its turn."""
+    return Template(replacements.get(name, TEMPLATES[name])).substitute(fields)
+
+
 def check_templates(given: Mapping[str, str] | str | PathLike[str]) -> dict[str, str]:
     """Replacements by name, from a mapping or a TOML file."""
     if not isinstance(given, Mapping):
