@@ -18,8 +18,8 @@ import bayes_uq as bq
 from bayes_uq.api.files import score_file
 from bayes_uq.evaluation import bootstrap
 from bayes_uq.evaluation.calibration import NAME, Calibration
-from bayes_uq.evaluation.comparison import Evaluation
 from bayes_uq.evaluation.metrics import as_confidence, ece
+from bayes_uq.evaluation.result import Evaluation
 from bayes_uq.records.rows import Row
 from bayes_uq.scoring.settings import DEFAULT_MODEL, Settings
 from bayes_uq.scoring.table import DEFAULTS
@@ -156,7 +156,8 @@ class Benchmark:
         options = self._options
         model, out = options.large_model if large else options.model, options.work / f"{name}.jsonl"
         settings = Settings(seed=options.seed, nli=options.nli, **asked)
-        with score_file(source, settings, model=model, posterior=posterior, out=out) as run:
+        job = score_file(source, settings, model=model, posterior=posterior, out=out, limit=rows)
+        with job as run:
             return list(islice(run.records, rows))
 
 

@@ -11,7 +11,7 @@ import time
 import numpy as np
 
 import bayes_uq as bq
-from bayes_uq.api.recipes import FOR_CLASSIFIERS, RECIPES
+from bayes_uq.api.recipes import FOR_CLASSIFIERS, METHODS
 from bayes_uq.evaluation.metrics import auroc
 from bayes_uq.models.language_model import LanguageModel
 from bayes_uq.records.rows import Row
@@ -65,7 +65,7 @@ def main() -> None:
     options = parser.parse_args()
     experiment, lm = Experiment("invented_facts", options), bq.load(options.model)
     people = invent(options.people, dev=options.dev, seed=options.seed)
-    methods: dict[str, dict] = {m: {"method": m} for m in RECIPES if m not in FOR_CLASSIFIERS}
+    methods: dict[str, dict] = {m: {"method": m} for m in METHODS if m not in FOR_CLASSIFIERS}
     # As many members as the methods that draw theirs are scored with.
     methods["deep_ensemble --members 8"] = {"method": "deep_ensemble", "members": 8}
     for method, chosen in methods.items():

@@ -1,6 +1,5 @@
 """Learn a probability of error from scored rows, with more evidence if the model can give it."""
 
-import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from os import PathLike
@@ -14,15 +13,15 @@ from bayes_uq.api.fine_tuning import load_fine_tuned
 from bayes_uq.api.loading import load
 from bayes_uq.api.scoring import score
 from bayes_uq.api.tools import describe
+from bayes_uq.checks import check_count, check_share, parse_options
 from bayes_uq.errors import InputError
 from bayes_uq.evaluation.calibration import Calibration, changed_settings, check_replaceable
 from bayes_uq.evaluation.fitting import check_enough, fit_calibration
 from bayes_uq.evaluation.marking import Marked, is_absent
-from bayes_uq.evaluation.options import DEFAULT_CONFIDENCE, check_share
+from bayes_uq.evaluation.options import DEFAULT_CONFIDENCE, Marking
 from bayes_uq.evaluation.scored import Names, Source, listed
-from bayes_uq.generation.options import check_count
 from bayes_uq.posteriors.posterior import Posterior
-from bayes_uq.posteriors.saving import MANIFEST
+from bayes_uq.posteriors.saving import saved_digest
 from bayes_uq.records.rows import COLUMNS
 from bayes_uq.scoring.settings import Settings
 
@@ -75,7 +74,7 @@ def calibrate(
         >>> calibration.apply({"scores": {"entropy": 90}})["scores"]["error_probability"] > 0.8
         True
     """
-    rules = evaluation.parse_marking(marking)
+    rules = parse_options(Marking, marking)
     check_count("seed", seed, 0)
     for name, share in {"risk": risk, "confidence": confidence, "coverage": coverage}.items():
         if share is not None:
@@ -134,10 +133,8 @@ def _described(
         return recorded
     if model is None:
         return None
-    if unknown := (settings or {}).keys() - {field.name for field in fields(Settings)}:
-        raise InputError(f"`score` has no setting {min(unknown)!r}.")
-    given: dict[str, Any] = {**(settings or {}), "scores": None}
-    return describe(model, Settings(**given), None, _identity(posterior, model, {}))
+    given = parse_options(Settings, {**(settings or {}), "scores": None})
+    return describe(model, given, None, _identity(posterior, model, {}))
 
 
 def _identity(posterior: str | Path | None, model: Any, recorded: Mapping[str, Any]) -> str | None:
@@ -146,9 +143,7 @@ def _identity(posterior: str | Path | None, model: Any, recorded: Mapping[str, A
         return "fitted" if recorded.get("posterior") in (None, "dropout") else recorded["posterior"]
     if posterior is None or str(posterior) == "dropout":
         return "dropout" if posterior or recorded.get("posterior") == "dropout" else None
-    if not (manifest := Path(posterior, MANIFEST)).is_file():
-        raise InputError(f"{posterior} is not a folder from `bayes-uq fit`.")
-    return hashlib.sha256(manifest.read_bytes()).hexdigest()
+    return saved_digest(posterior)
 
 
 def _check_same(recorded: Mapping[str, Any], model: Any, posterior: str | None) -> None:

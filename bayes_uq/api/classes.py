@@ -17,6 +17,7 @@ from bayes_uq.generation.options import Sampling
 from bayes_uq.generation.prompts import make_prompt
 from bayes_uq.generation.requests import Request
 from bayes_uq.measures.decomposition import Decomposition, decompose
+from bayes_uq.models.padding import padded_batches
 from bayes_uq.models.tokenizer import Encoding
 from bayes_uq.posteriors.posterior import Posterior, predict
 from bayes_uq.records.examples import right_choice
@@ -27,7 +28,6 @@ from bayes_uq.scoring.settings import Settings
 Outcome = Float[np.ndarray, "members classes"] | str
 
 _CHUNK = 1024  # texts that are sorted by length together
-_BATCH_TOKENS = 256
 
 
 def check_settings(task: Task, settings: Settings) -> None:
@@ -79,27 +79,20 @@ def _labels(posterior: Posterior, rows: Iterator[Row], settings: Settings) -> It
     classifier, key = posterior.module(), jax.random.key(settings.seed)
     while chunk := list(islice(rows, _CHUNK)):
         outcomes: dict[int, Outcome] = {}
-        waiting: list[tuple[int, Encoding]] = []
+        texts: dict[int, Encoding] = {}
         for number, row in enumerate(chunk):
             try:
-                waiting.append((number, encode_text(classifier, row)))
+                texts[number] = encode_text(classifier, row)
             except InputError as error:
                 outcomes[number] = str(error)
-        waiting.sort(key=lambda entry: -len(entry[1].ids))
-        while waiting:
-            width = min(
-                max(16, 1 << (len(waiting[0][1].ids) - 1).bit_length()), classifier.max_length
-            )
-            size = max(_BATCH_TOKENS // width, 1)
-            batch, waiting = waiting[:size], waiting[size:]
-            ids, types, mask = np.zeros((3, size, width), np.int32)
-            for place, (_, text) in enumerate(batch):
-                span = place, slice(len(text.ids))
-                ids[span], types[span], mask[span] = *text, 1
-            logits = to_host(
-                predict(posterior, ids, mask, types, key=key, members=settings.members)
-            )
-            outcomes |= {number: logits[:, place] for place, (number, _) in enumerate(batch)}
+        lengths = {number: len(text.ids) for number, text in texts.items()}
+        for shape, batch in padded_batches(lengths, classifier.max_length):
+            ids, types, mask = np.zeros((3, *shape), np.int32)
+            for place, number in enumerate(batch):
+                span = place, slice(lengths[number])
+                ids[span], types[span], mask[span] = *texts[number], 1
+            logits = predict(posterior, ids, mask, types, key=key, members=settings.members)
+            outcomes.update(zip(batch, to_host(logits).swapaxes(0, 1), strict=False))
         yield from (outcomes[number] for number in range(len(chunk)))
 
 

@@ -1,20 +1,20 @@
 """Judge scores against what is known to be right."""
 
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from bayes_uq.checks import check_count, parse_options
 from bayes_uq.errors import InputError
 from bayes_uq.evaluation import correctness
 from bayes_uq.evaluation.calibration import NAME, Calibration, load_calibration
-from bayes_uq.evaluation.comparison import Evaluation, compare
+from bayes_uq.evaluation.comparison import compare
 from bayes_uq.evaluation.marking import Marked, Marker, mark
 from bayes_uq.evaluation.options import DEFAULT_F1, Marking
 from bayes_uq.evaluation.orientation import orient
+from bayes_uq.evaluation.result import Evaluation
 from bayes_uq.evaluation.scored import Names, Scored, Source, read_scored
-from bayes_uq.generation.options import check_count
 from bayes_uq.records.atomic import refuse_special_file
 from bayes_uq.scoring.settings import Settings
 
@@ -52,7 +52,7 @@ def evaluate(
         >>> round(evaluate(rows)["scores"]["entropy"]["auroc"], 3)
         0.889
     """
-    rules = parse_marking(marking)
+    rules = parse_options(Marking, marking)
     check_count("seed", seed, 0)
     check_report(report)
     found = read_for(scored, scores, rules)
@@ -66,14 +66,6 @@ def evaluate(
     evaluation = compare(marked, probabilities=of_error, seed=seed)
     save_report(evaluation, report, scored)
     return evaluation
-
-
-def parse_marking(options: dict[str, Any]) -> Marking:
-    """The keyword arguments that are left, as a `Marking`."""
-    known = [field.name for field in fields(Marking)]
-    if unknown := options.keys() - known:
-        raise InputError(f"There is no option {min(unknown)!r}. For marking: {', '.join(known)}.")
-    return Marking(**options)
 
 
 def read_for(source: Source, scores: Names | None, marking: Marking) -> Scored:

@@ -1,6 +1,5 @@
 """Score a file of any length, in constant memory, taking up where an earlier run stopped."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
@@ -13,6 +12,7 @@ from bayes_uq.api.loading import load
 from bayes_uq.api.scoring import plan_run, score_stream
 from bayes_uq.api.tasks import Task
 from bayes_uq.api.tools import describe
+from bayes_uq.checks import check_count
 from bayes_uq.devices.hosts import on_first
 from bayes_uq.devices.mesh import MeshLike
 from bayes_uq.errors import InputError
@@ -20,8 +20,8 @@ from bayes_uq.evaluation.calibration import load_calibration
 from bayes_uq.generation.generator import Generator
 from bayes_uq.generation.local import Local
 from bayes_uq.models.checkpoint import choose_dtype
-from bayes_uq.posteriors.saving import MANIFEST
-from bayes_uq.records.results import Results, open_results, read_results
+from bayes_uq.posteriors.saving import saved_digest
+from bayes_uq.records.results import Results, open_results
 from bayes_uq.records.rows import Row, read_rows, survey
 from bayes_uq.scoring.settings import DEFAULT_MODEL, Settings
 
@@ -53,12 +53,16 @@ def score_file(
     dtype: str | None = None,
     mesh: MeshLike = None,
     out: Path | None = None,
+    limit: int | None = None,
 ) -> Iterator[Run]:
     """Check the options, the whole input and the output, and only then load the model.
 
     `posterior` is "dropout" or a saved posterior's folder, whose base is then the default `model`.
     Without either, a file whose rows all bring `answer` and `samples` is scored with no model.
+    With a `limit`, only that many first rows are scored, and a later run may go on from them.
     """
+    if limit is not None:
+        check_count("limit", limit, 1)
     folder, task = None if posterior in (None, "dropout") else Path(str(posterior)), Task()
     if posterior is not None and not isinstance(model, str | None):
         raise InputError("A posterior takes a local model's weights, so not --endpoint.")
@@ -72,8 +76,7 @@ def score_file(
                 f'The posterior is "dropout" or a folder from `bayes-uq fit`, not {posterior!r}.'
             )
         model, task = describe_saved(folder, model if isinstance(model, str) else None)
-        # The manifest names its weights by their digest.
-        posterior = hashlib.sha256((folder / MANIFEST).read_bytes()).hexdigest()
+        posterior = saved_digest(folder)
     calibrated = None if calibration is None else load_calibration(calibration)
     found, dtype = survey(path, task.kind), choose_dtype(dtype).name
     if model is None and (posterior or not all(map(_brings_text, read_rows(path)))):
@@ -86,32 +89,25 @@ def score_file(
         plan = plan_run(settings, source.abilities if source else (), several, calibrated)
     else:
         check_settings(task, settings)
-    described = describe(model, settings, plan, str(posterior) if posterior else None) | {
-        "dtype": dtype
-    }
+    described = describe(model, settings, plan, str(posterior) if posterior else None)
+    described["dtype"] = dtype
     if calibrated is not None:
         calibrated.check(described)
         described["calibration"] = calibrated.digest
 
+    wanted = min(found.rows, limit or found.rows)
+
     def score_from(start: int) -> Iterator[Row]:
-        if start < found.rows:
-            rows, loaded = (
-                islice(read_rows(path, task.kind), start, None),
-                _load(model, folder, dtype, mesh),
-            )
+        if start < wanted:
+            rows = islice(read_rows(path, task.kind), start, limit)
+            loaded = _load(model, folder, dtype, mesh)
             yield from score_stream(
                 loaded, rows, settings, posterior == "dropout", calibrated, dtype
             )
 
-    def resume(results: Results, out: Path) -> Iterator[Row]:
-        yield from islice(read_results(out), results.done)
-        for record in score_from(results.done):
-            results.write(record)
-            yield record
-
     brings = task.kind == "answers" and "answer" in next(read_rows(path, task.kind))
     if out is None:
-        yield Run(found.rows, 0, score_from(0), model is not None, brings)
+        yield Run(wanted, 0, score_from(0), model is not None, brings)
         return
     with ExitStack() as stack:
         opened: list[Results] = []  # by the first process alone
@@ -121,8 +117,8 @@ def score_file(
             return opened[0].done
 
         done = on_first(start)
-        records = resume(opened[0], out) if opened else score_from(done)
-        yield Run(found.rows, done, records, model is not None, brings)
+        records = opened[0].complete(score_from) if opened else score_from(done)
+        yield Run(max(wanted, done), done, records, model is not None, brings)
 
 
 def _brings_text(row: Row) -> bool:

@@ -1,7 +1,7 @@
 """Fit a posterior over a pretrained model on rows of text, and load one that was saved."""
 
 from collections.abc import Callable
-from dataclasses import fields
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from bayes_uq.api.loading import keep_compiled_programs, load
 from bayes_uq.api.recipes import Training
 from bayes_uq.api.tasks import Task, read_task
 from bayes_uq.api.text_training import pack, train
+from bayes_uq.checks import parse_options
 from bayes_uq.devices.hosts import on_first
 from bayes_uq.devices.mesh import MeshLike, local_part, mesh_for
 from bayes_uq.errors import InputError
@@ -20,7 +21,9 @@ from bayes_uq.models.encoder_families import FAMILIES, load_encoder
 from bayes_uq.models.language_model import LanguageModel
 from bayes_uq.models.tokenizer import load_tokenizer
 from bayes_uq.posteriors import saving
+from bayes_uq.posteriors.encoding import decode, encode
 from bayes_uq.posteriors.posterior import Posterior
+from bayes_uq.records.atomic import reserved
 from bayes_uq.records.examples import Examples, read_examples
 from bayes_uq.records.rows import Rows
 
@@ -61,28 +64,31 @@ def fine_tune(
         >>> bq.score(posterior, rows, scores=["epistemic"])[0]["scores"]["epistemic"] > 0
         True
     """
-    known = [field.name for field in fields(Training)]
-    if unknown := options.keys() - known:
-        raise InputError(f"There is no option {min(unknown)!r}. Options: {', '.join(known)}.")
-    training, examples = Training(**options), read_examples(rows)
+    training, examples = parse_options(Training, options), read_examples(rows)
     held_out = None if validation is None else read_examples(validation, examples.kind)
     task = _task(examples, training)
-    if out is not None:
-        on_first(partial(saving.check_destination, out := Path(out).resolve()))
-    base = _base(model, task, dtype, mesh)
-    run = {name: saving.encode(getattr(training, name)) for name in known if name not in _MEMORY}
-    run |= {"rows": examples.digest, "model": base.fingerprint}
-    if out is not None and on_first((out / saving.MANIFEST).exists):
-        return _finished(out, run, base)
 
-    checkpoint = None if out is None else out.with_name(f"{out.name}.checkpoint")
-    data = pack(base, task, examples, training.batch_size)
-    checks = None if held_out is None else pack(base, task, held_out, training.batch_size)
-    posterior = train(base, training, data, checks, report=report, checkpoint=checkpoint, mesh=mesh)
-    if out is not None and checkpoint is not None:
-        saving.save_posterior(posterior, out, metadata={"fine_tuning": run})
+    def fitted(base: Any, checkpoint: Path | None) -> Posterior:
+        data = pack(base, task, examples, training.batch_size)
+        checks = None if held_out is None else pack(base, task, held_out, training.batch_size)
+        return train(base, training, data, checks, report=report, checkpoint=checkpoint, mesh=mesh)
+
+    if out is None:
+        return fitted(_base(model, task, dtype, mesh), None)
+    folder = Path(out).resolve()
+    with ExitStack() as stack:
+        on_first(partial(saving.check_destination, folder))
+        on_first(lambda: stack.enter_context(reserved(folder)))
+        base = _base(model, task, dtype, mesh)
+        run = {name: encode(value) for name, value in vars(training).items() if name not in _MEMORY}
+        run |= {"rows": examples.digest, "model": base.fingerprint}
+        if on_first((folder / saving.MANIFEST).exists):
+            return _finished(folder, run, base)
+        checkpoint = folder.with_name(f"{folder.name}.checkpoint")
+        posterior = fitted(base, checkpoint)
+        saving.save_posterior(posterior, folder, metadata={"fine_tuning": run})
         checkpoint.unlink(missing_ok=True)
-    return posterior
+        return posterior
 
 
 def load_fine_tuned(
@@ -104,7 +110,7 @@ def describe_saved(folder: str | Path, model: str | Path | None) -> tuple[str, T
     """A saved posterior's base model, unless `model` names it, and its task."""
     info = saving.posterior_info(folder)
     try:
-        name, task = model or info["base"]["name"], read_task(saving.decode(info["likelihood"]))
+        name, task = model or info["base"]["name"], read_task(decode(info["likelihood"]))
     except (KeyError, TypeError) as error:
         raise InputError(f"{folder} is damaged or from a newer bayes-uq ({error!r}).") from None
     if name is None:

@@ -17,7 +17,7 @@ from bayes_uq.generation.function import Function
 from bayes_uq.generation.generator import Generator
 from bayes_uq.generation.local import Local
 from bayes_uq.models.language_model import LanguageModel, load_language_model
-from bayes_uq.posteriors.mc_dropout import mc_dropout
+from bayes_uq.posteriors.methods.mc_dropout import mc_dropout
 from bayes_uq.posteriors.posterior import Posterior, wrap
 from bayes_uq.scoring.nli import NLI, Similarity
 from bayes_uq.scoring.settings import DEFAULT_MODEL

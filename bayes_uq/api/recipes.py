@@ -2,28 +2,23 @@
 
 import math
 from dataclasses import dataclass
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from bayes_uq.checks import check_count
 from bayes_uq.errors import InputError
-from bayes_uq.generation.options import MAX_MEMBERS, Options, check_count
+from bayes_uq.generation.options import MAX_MEMBERS, Options
+from bayes_uq.posteriors import methods
 
 if TYPE_CHECKING:
     from bayes_uq.posteriors.method import Method
     from bayes_uq.records.rows import Kind
 
-# Each method's arguments where they differ from its own defaults, which suit small networks.
+# TFB trains nothing, and IVON's steps are not Adam's. In Python both can be given as objects.
+METHODS = ("lora", *(name for name in methods.NAMES if name not in ("ivon", "tfb")))
+# A method's arguments where they differ from its own defaults, which suit small networks.
 RECIPES: dict[str, dict[str, Any]] = {
     "lora": {"members": 1},
-    "mc_dropout": {},
-    "deep_ensemble": {},
-    "batch_ensemble": {},
-    "variational": {},
     "mcmc": {"descent": 0.75, "temperature": 0.01},
-    "laplace": {},
-    "swag": {},
-    "deep_gp": {},
-    "sngp": {},
 }
 # And on one kind of rows. All were chosen on validation rows; see docs/fine_tuning.md.
 BY_KIND: dict[tuple[str, Kind], dict[str, Any]] = {
@@ -41,7 +36,7 @@ class Training:
     """How to fine-tune.
 
     Attributes:
-        method: A name in `RECIPES`, of which "lora" is plain LoRA, with no posterior. Or a method
+        method: A name in `METHODS`, of which "lora" is plain LoRA, with no posterior. Or a method
             such as `bq.swag(rank=4)`, which then stands for `members`, `rank` and `layers`.
         steps: By default enough for three passes over the rows, and at least 200.
         batch_size: About how many examples each step sees.
@@ -69,8 +64,8 @@ class Training:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if isinstance(self.method, str) and self.method not in RECIPES:
-            raise InputError(f"There is no method {self.method!r}. Methods: {', '.join(RECIPES)}.")
+        if isinstance(self.method, str) and self.method not in METHODS:
+            raise InputError(f"There is no method {self.method!r}. Methods: {', '.join(METHODS)}.")
         if self.steps is not None:
             check_count("steps", self.steps, 1, 10**9)
         if self.members is not None:
@@ -105,7 +100,7 @@ class Training:
         if not classifier and (self.method in FOR_CLASSIFIERS or not self.layers):
             subject = self.method if self.layers else "Training no layers"
             raise InputError(f"{subject} is for a classifier, on rows of 'text' and 'label'.")
-        arguments = RECIPES[self.method] | BY_KIND.get((self.method, kind), {})
+        arguments = RECIPES.get(self.method, {}) | BY_KIND.get((self.method, kind), {})
         if self.members is not None:
             arguments[_MEMBERS[self.method]] = self.members
         if self.method == "mcmc":
@@ -118,4 +113,4 @@ class Training:
         else:
             arguments["on"] = "head"
         name = "deep_ensemble" if self.method == "lora" else self.method
-        return getattr(import_module(f"bayes_uq.posteriors.{name}"), name)(**arguments)
+        return getattr(methods.module_of(name), name)(**arguments)

@@ -1,7 +1,6 @@
 """Answer rows, and score the answers."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import fields
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ from bayes_uq.api.classes import score_classes
 from bayes_uq.api.loading import engines_for, generator_for, keep_compiled_programs
 from bayes_uq.api.tasks import task_of
 from bayes_uq.api.tools import describe, make_tools
+from bayes_uq.checks import parse_options
 from bayes_uq.devices.hosts import share_out
 from bayes_uq.devices.mesh import mesh_of
 from bayes_uq.errors import InputError
@@ -18,6 +18,7 @@ from bayes_uq.generation.options import DEFAULT_SAMPLES, Options, Sampling
 from bayes_uq.generation.requests import Completion
 from bayes_uq.models.checkpoint import choose_dtype
 from bayes_uq.posteriors.posterior import Posterior
+from bayes_uq.records.frames import Records
 from bayes_uq.records.rows import Row, Rows, check_rows
 from bayes_uq.scoring.adaptive import FIRST_DRAWS
 from bayes_uq.scoring.completions import add_answers, add_members
@@ -44,7 +45,7 @@ def score(
     posterior: str | None = None,
     calibration: Calibration | str | Path | None = None,
     **options: Any,
-) -> list[Row]:
+) -> Records:
     """Answer each row and say how uncertain the answer is.
 
     Args:
@@ -66,7 +67,7 @@ def score(
         >>> sorted(bq.score(lm, ["Who wrote Hamlet?"], samples=0)[0]["scores"])
         ['mean_token_entropy', 'perplexity', 'sequence_nll']
     """
-    settings = _parse(Settings, options)
+    settings = parse_options(Settings, options)
     if posterior not in (None, "dropout") or (posterior and isinstance(model, Posterior)):
         raise InputError(
             'posterior can be "dropout", around a plain model. Any other posterior goes in the '
@@ -77,7 +78,7 @@ def score(
         calibration = load_calibration(calibration)
     if calibration is not None:
         _check_calibration(calibration, model, settings, posterior)
-    return list(score_stream(model, checked, settings, bool(posterior), calibration))
+    return Records(score_stream(model, checked, settings, bool(posterior), calibration))
 
 
 def score_stream(
@@ -188,7 +189,7 @@ def generate(model: Any, rows: Rows, **options: Any) -> list[Generation]:
         >>> answer.log_probs.shape, len(samples)
         ((1, 2), 3)
     """
-    settings = task_of(model).pose(_parse(Options, {"samples": 0} | options))
+    settings = task_of(model).pose(parse_options(Options, {"samples": 0} | options))
     generator, evidences = generator_for(model), map(Evidence, check_rows(rows))
     draws = settings.samples or 0
     if not isinstance(model, Posterior):
@@ -213,10 +214,3 @@ def _generation(number: int, evidence: Evidence, answer: str, samples: str) -> G
         return Generation(evidence[answer], tuple(evidence[samples]))
     except InputError as error:
         raise InputError(f"Row {number}: {error}") from None
-
-
-def _parse[T: Options](kind: type[T], options: Mapping[str, Any]) -> T:
-    known = [field.name for field in fields(kind)]
-    if unknown := options.keys() - known:
-        raise InputError(f"There is no option {min(unknown)!r}. Options: {', '.join(known)}.")
-    return kind(**options)

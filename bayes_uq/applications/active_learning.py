@@ -15,9 +15,11 @@ from bayes_uq.applications.arrays import as_features, number_labels
 from bayes_uq.applications.embedding import Embedder, Features
 from bayes_uq.applications.heads import Head, fit_head
 from bayes_uq.applications.options import STOCHASTIC, Selection
+from bayes_uq.checks import parse_options
 from bayes_uq.errors import InputError
 from bayes_uq.measures.acquisition import batch_bald, stochastic_batch
 from bayes_uq.records.examples import Examples
+from bayes_uq.records.frames import Records
 from bayes_uq.records.rows import Row, Rows
 
 SHORTLIST = 1024  # rows of highest BALD that BatchBALD picks among, or four for each pick
@@ -111,7 +113,7 @@ def _fit(features: Features, labels: Mapping[int, Any], head: str, key: PRNGKeyA
     return Round(dict(labels), classes, fitted)
 
 
-def select(rows: Rows, *, labelled: Rows | None = None, **options: Any) -> list[Row]:
+def select(rows: Rows, *, labelled: Rows | None = None, **options: Any) -> Records:
     """The rows to label next, the best first, each with its `row` number and `scores.acquisition`.
 
     Args:
@@ -119,7 +121,7 @@ def select(rows: Rows, *, labelled: Rows | None = None, **options: Any) -> list[
         labelled: More rows with labels. A text that has a label is never picked, nor any twice.
         **options: Those of `embed`, and `count`, `strategy`, `head` and `seed`.
     """
-    return list(select_records(rows, labelled, Selection(**options)))
+    return Records(select_records(rows, labelled, parse_options(Selection, options)))
 
 
 def select_records(

@@ -15,11 +15,13 @@ from bayes_uq.api.loading import keep_compiled_programs, load, load_nli
 from bayes_uq.api.tools import desk_for, identify_model
 from bayes_uq.applications import files
 from bayes_uq.applications.options import Clarifying
+from bayes_uq.checks import parse_options
 from bayes_uq.errors import InputError
 from bayes_uq.evaluation.correctness import declines
 from bayes_uq.generation.generator import Query
 from bayes_uq.measures.clarification import DECLINED, split_by_reading, spread
 from bayes_uq.models.checkpoint import choose_dtype, open_checkpoint
+from bayes_uq.records.frames import Records
 from bayes_uq.records.rows import Row, Rows, list_value
 from bayes_uq.scoring.evidence import Evidence
 from bayes_uq.scoring.gathering import Desk, gather
@@ -38,7 +40,7 @@ _FIELDS = ("answer", "verdict", "ask", "readings", "reading_answers")
 
 def clarify(
     model: Any, rows: Rows, *, clarifier: Any = None, dtype: str | None = None, **options: Any
-) -> list[Row]:
+) -> Records:
     """Each row with a `verdict`, its `readings`, their answers, a question to `ask`, and `scores`.
 
     Args:
@@ -48,7 +50,9 @@ def clarify(
         dtype: Of the NLI model, and of models given by name.
         **options: The fields of `Clarifying`. See docs/clarification.md.
     """
-    return list(clarify_records(model, rows, clarifier, Clarifying(**options), dtype))
+    return Records(
+        clarify_records(model, rows, clarifier, parse_options(Clarifying, options), dtype)
+    )
 
 
 def clarify_records(

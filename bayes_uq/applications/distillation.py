@@ -11,9 +11,9 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from bayes_uq.errors import InputError
 from bayes_uq.measures.decomposition import decompose, mixture_log_probs
-from bayes_uq.posteriors.deep_ensemble import deep_ensemble
 from bayes_uq.posteriors.fitting import fit
 from bayes_uq.posteriors.likelihoods import arguments, run_model
+from bayes_uq.posteriors.methods.deep_ensemble import deep_ensemble
 from bayes_uq.posteriors.posterior import Posterior, predict, wrap
 
 _CHUNK = 256  # inputs that the teacher's members see at once

@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from bayes_uq.api.loading import generator_for, keep_compiled_programs, load
-from bayes_uq.applications.options import DEFAULT_ENCODER, EMBEDDINGS, check_choice
+from bayes_uq.applications.options import DEFAULT_ENCODER, EMBEDDINGS
+from bayes_uq.checks import check_choice
 from bayes_uq.errors import InputError
 from bayes_uq.generation.generator import Query
 from bayes_uq.generation.options import Options
@@ -19,13 +20,13 @@ from bayes_uq.models.checkpoint import Checkpoint, choose_dtype, open_checkpoint
 from bayes_uq.models.encoder_batches import compile_encoder
 from bayes_uq.models.encoder_families import FAMILIES, load_encoder
 from bayes_uq.models.language_model import LanguageModel
+from bayes_uq.models.padding import padded_batches
 from bayes_uq.models.tokenizer import load_tokenizer
 
 Features = Float[np.ndarray, "rows features"]
 Vector = Float[np.ndarray, " features"] | InputError  # or the reason that a text has none
 
 _CHUNK = 4096  # texts whose tokens are held at once
-_BATCH_TOKENS = 256
 _ANSWERING = Options(system="Answer in a few words.", max_new_tokens=16)
 
 
@@ -127,8 +128,7 @@ def _of_encoder(checkpoint: Checkpoint, dtype: str | None) -> Callable[..., list
 
 def _of_prompts(lm: LanguageModel, texts: list[str]) -> list[Vector]:
     # The first position soaks up attention whatever it holds, so a start token takes it.
-    start = lm.end_ids[:1] if lm.tokenizer.bos_id is None else (lm.tokenizer.bos_id,)
-    return _mean_states(lm, [(start, lm.tokenizer.encode_plain(text)) for text in texts])
+    return _mean_states(lm, [(lm.start_ids, lm.tokenizer.encode_plain(text)) for text in texts])
 
 
 def _of_answers(lm: LanguageModel, texts: list[str]) -> list[Vector]:
@@ -147,7 +147,7 @@ def _mean_states(
 ) -> list[Vector]:
     """For each pair of id lists, the mean state of the second when it follows the first."""
     found: dict[int, Vector] = {}
-    waiting, most = [], lm.config.max_length
+    usable, most = {}, lm.config.max_length
     for n, span in enumerate(spans):
         if isinstance(span, InputError):
             found[n] = span
@@ -156,17 +156,13 @@ def _mean_states(
                 f"The text takes {length} tokens of the {most} that fit. Split it."
             )
         else:
-            waiting.append((length, n, *span))
-    waiting.sort(reverse=True)
-    while waiting:
-        width = min(max(16, 1 << (waiting[0][0] - 1).bit_length()), most)
-        size = max(_BATCH_TOKENS // width, 1)
-        batch, waiting = waiting[:size], waiting[size:]
-        ids, counted = np.zeros((size, width), np.int32), np.zeros((size, width), bool)
-        for row, (length, _, before, own) in enumerate(batch):
-            ids[row, :length], counted[row, len(before) : length] = [*before, *own], True
+            usable[n] = [*span[0], *span[1]], len(span[0])
+    for shape, batch in padded_batches({n: len(ids) for n, (ids, _) in usable.items()}, most):
+        ids, counted = np.zeros(shape, np.int32), np.zeros(shape, bool)
+        for row, (own, start) in enumerate(map(usable.__getitem__, batch)):
+            ids[row, : len(own)], counted[row, start : len(own)] = own, True
         sums = np.asarray(_summed_states(lm, ids, counted))  # the length is dropped later
-        found.update(zip((n for _, n, *_ in batch), sums, strict=False))
+        found.update(zip(batch, sums, strict=False))
     return [found[n] for n in range(len(spans))]
 
 

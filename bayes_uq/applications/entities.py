@@ -25,6 +25,7 @@ from bayes_uq.models.checkpoint import choose_dtype, open_checkpoint
 from bayes_uq.models.encoder_batches import compile_encoder
 from bayes_uq.models.encoder_families import load_encoder
 from bayes_uq.models.tokenizer import Encoding, load_tokenizer
+from bayes_uq.records.frames import Records
 from bayes_uq.records.rows import Row, Rows, list_value, locate
 from bayes_uq.scoring.replies import clean
 from bayes_uq.scoring.templates import check_templates, filled
@@ -86,10 +87,10 @@ class Tagger:
             )
         self.types = sorted({tag[2:] for tag in self._tags} - {""})
 
-    def __call__(self, sentences: Rows) -> list[Row]:
+    def __call__(self, sentences: Rows) -> Records:
         """Each entity has `start` and `end`, in tokens, `text`, `type`, `doubt` and `entropy`."""
         located = _sentences(sentences, tagged=False)
-        rows, records = (row for _, row in located), []
+        rows, records = (row for _, row in located), Records()
         for outputs in self._outputs(located):
             head = self._head if len(outputs) else None
             probabilities = iter(head.probabilities(outputs) if head else softmax(outputs, 1))
@@ -153,7 +154,7 @@ def route_entities(
     *,
     threshold: float = 0.4,
     templates: Mapping[str, str] | None = None,
-) -> list[Row]:
+) -> Records:
     """Let a language model classify again each entity whose `doubt` is above the threshold.
 
     Such an entity gets the model's `type`, which is `None` if it says that it is no entity, and
@@ -173,7 +174,7 @@ def route_entities(
     records = list(records)
     if not all(isinstance(row, Mapping) and "entities" in row for row in records):
         raise InputError("Give a list of a Tagger's records, which have 'tokens' and 'entities'.")
-    routed = [row | {"entities": [dict(e) for e in row["entities"]]} for row in records]
+    routed = Records(row | {"entities": [dict(e) for e in row["entities"]]} for row in records)
     doubtful = [(row, e) for row in routed for e in row["entities"] if e["doubt"] > threshold]
     generator, listed = generator_for(model), ", ".join(called.values())
     forms = {form: word for word in meant for form in (word, word.capitalize())}

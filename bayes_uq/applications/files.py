@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +12,13 @@ from bayes_uq.applications.options import OnFeatures
 from bayes_uq.errors import InputError
 from bayes_uq.models.checkpoint import choose_dtype, open_checkpoint
 from bayes_uq.records.examples import Examples
-from bayes_uq.records.results import open_results, read_results
-from bayes_uq.records.rows import COLUMNS, Kind, Row, Rows, Survey, check_row, locate
+from bayes_uq.records.results import open_results
+from bayes_uq.records.rows import COLUMNS, Kind, Row, Rows, Survey, check_row, locate, some
 
 
 def read(rows: Rows, kind: Kind = "labels", *, columns: Iterable[str] = ()) -> Examples:
     """All rows, checked, from a file's `Path` or from memory. None needs a label."""
-    located = list(locate(rows, [*COLUMNS[kind], *columns]))
-    if not located:
-        raise InputError(f"{rows if isinstance(rows, Path) else 'The data'} has no rows.")
+    located = some(locate(rows, [*COLUMNS[kind], *columns]), rows)
     checked = [check_row(row, where, kind) for where, row in located]
     for (where, _), row in zip(located, checked, strict=True):
         if not isinstance(row.get("scores") or {}, Mapping):
@@ -88,7 +85,4 @@ def resumed(
     digest = hashlib.sha256(json.dumps(examples.rows, sort_keys=True).encode()).hexdigest()
     survey = Survey(records or len(examples.rows), digest)
     with open_results(out, survey=survey, settings=settings) as results:
-        yield from islice(read_results(out), results.done)
-        for record in compute(results.done) if results.done < survey.rows else ():
-            results.write(record)
-            yield record
+        yield from results.complete(compute)

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from bayes_uq.api.tools import desk_for
 from bayes_uq.applications import files
+from bayes_uq.checks import check_count, check_share, parse_options
 from bayes_uq.errors import InputError
 from bayes_uq.evaluation.correctness import declines, token_f1
-from bayes_uq.evaluation.options import check_share
 from bayes_uq.generation.generator import Query
-from bayes_uq.generation.options import Options, check_count
+from bayes_uq.generation.options import Options
+from bayes_uq.records.frames import Records
 from bayes_uq.records.rows import Row, Rows
 from bayes_uq.scoring.evidence import Evidence
 from bayes_uq.scoring.gathering import Desk, gather
@@ -38,7 +39,7 @@ def drag(
     samples: int = 5,
     templates: Mapping[str, str] | None = None,
     **options: Any,
-) -> list[Row]:
+) -> Records:
     """Decoding with response aggregation: the most specific `answer` that fits all `samples`.
 
     Samples that all agree are the answer, with no further request. Each row also gets `abstain`,
@@ -50,10 +51,10 @@ def drag(
         **options: Of generation, such as `temperature` and `seed`.
     """
     check_count("samples", samples, 2, 100)
-    tools: dict[str, Any] = {"options": Options(samples=samples, **options)}
+    tools: dict[str, Any] = {"options": parse_options(Options, options | {"samples": samples})}
     tools |= {"templates": check_templates(templates or {}), "model": desk_for(model)}
     tools["aggregator"] = tools["model"] if aggregator is None else desk_for(aggregator)
-    stream, records = map(Evidence, files.read(rows, "answers").rows), []
+    stream, records = map(Evidence, files.read(rows, "answers").rows), Records()
     for evidence in gather(stream, [question, aggregated], tools, first_batch=32):
         answer, drawn = evidence.found.get("aggregated", (None, []))
         scores = {"distinct_share": len(set(map(normalise, drawn))) / samples if drawn else None}

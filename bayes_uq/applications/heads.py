@@ -13,17 +13,18 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bayes_uq.api.loading import keep_compiled_programs
 from bayes_uq.applications.embedding import Features
-from bayes_uq.applications.options import HEADS, check_choice
+from bayes_uq.applications.options import HEADS
+from bayes_uq.checks import check_choice
 from bayes_uq.layers.graph import Weights
 from bayes_uq.measures.decomposition import Decomposition, decompose
-from bayes_uq.posteriors.deep_gp import deep_gp
 from bayes_uq.posteriors.fitting import fit
-from bayes_uq.posteriors.laplace import laplace
 from bayes_uq.posteriors.likelihoods import Categorical
-from bayes_uq.posteriors.mc_dropout import mc_dropout
 from bayes_uq.posteriors.method import Method
+from bayes_uq.posteriors.methods.deep_gp import deep_gp
+from bayes_uq.posteriors.methods.laplace import laplace
+from bayes_uq.posteriors.methods.mc_dropout import mc_dropout
+from bayes_uq.posteriors.methods.sngp import sngp
 from bayes_uq.posteriors.posterior import Posterior, predict, wrap
-from bayes_uq.posteriors.sngp import sngp
 
 MEMBERS = 8
 BATCH, LEAST_STEPS, EPOCHS = 256, 120, 6

@@ -11,12 +11,13 @@ from scipy.special import entr
 from bayes_uq.api.loading import generator_for
 from bayes_uq.api.scoring import score
 from bayes_uq.applications import files
-from bayes_uq.applications.options import check_choice
+from bayes_uq.checks import check_choice, check_count, parse_options
 from bayes_uq.errors import InputError
 from bayes_uq.generation.generator import Generator, Query
 from bayes_uq.generation.local import Local
-from bayes_uq.generation.options import Options, check_count
+from bayes_uq.generation.options import Options
 from bayes_uq.generation.prompts import as_chat
+from bayes_uq.records.frames import Records
 from bayes_uq.records.rows import Row, Rows
 from bayes_uq.scoring.text import normalise
 
@@ -40,7 +41,7 @@ def choose_examples(
     method: str = "entropy",
     extract: Callable[[str], str] = normalise,
     **options: Any,
-) -> list[Row]:
+) -> Records:
     """The `count` rows that rank highest, each with its `scores.example`. Ties are drawn at random.
 
     Args:
@@ -55,8 +56,7 @@ def choose_examples(
     check_choice("method", method, METHODS)
     examples = files.read(files.collection(pool), "answers")
     check_count("count", count, 1, len(examples.rows))
-    options = {"samples": 10, "temperature": 0.7, **options}
-    settings = Options(**options)
+    settings = parse_options(Options, {"samples": 10, "temperature": 0.7, **options})
     check_count("samples", settings.samples, 2)
     needed = ["question", *["answers"] * (method == "label_injection")]
     for where, row in zip(examples.places, examples.rows, strict=True):
@@ -70,7 +70,7 @@ def choose_examples(
     scores = np.round([found[n] for n in usable], 9) * (1 if method == "low_perplexity" else -1)
     order = np.lexsort((np.random.default_rng(settings.seed).random(len(usable)), scores))
     chosen = [usable[n] for n in order[:count]]
-    return [files.annotated(examples.rows[n], {"example": found[n]}) for n in chosen]
+    return Records(files.annotated(examples.rows[n], {"example": found[n]}) for n in chosen)
 
 
 def with_examples(examples: Sequence[Row], rows: Rows) -> list[Row]:

@@ -16,8 +16,10 @@ from bayes_uq.applications.embedding import Features
 from bayes_uq.applications.heads import Head, fit_head
 from bayes_uq.applications.ood import distance
 from bayes_uq.applications.options import Auditing
+from bayes_uq.checks import parse_options
 from bayes_uq.errors import InputError
 from bayes_uq.measures.neighbours import neighbours_vote
+from bayes_uq.records.frames import Records
 from bayes_uq.records.rows import Row, Rows
 
 NOISE = 0.1  # the share of labels that training takes to be random
@@ -130,14 +132,14 @@ def _check_classes(count: int) -> None:
         raise InputError("An audit needs labels of two or more classes.")
 
 
-def audit(rows: Rows, **options: Any) -> list[Row]:
+def audit(rows: Rows, **options: Any) -> Records:
     """Each row of `text` and `label` with `scores.label_error`, `suggested_label` and a `verdict`.
 
     Args:
         rows: Mappings, or a file's `Path`.
         **options: Those of `embed`; `folds`; `head`, the posterior over the classifier; and `seed`.
     """
-    return list(audit_records(rows, Auditing(**options)))
+    return Records(audit_records(rows, parse_options(Auditing, options)))
 
 
 def audit_records(rows: Rows, options: Auditing, out: Path | None = None) -> Iterator[Row]:

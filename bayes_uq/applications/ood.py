@@ -13,11 +13,13 @@ from bayes_uq.applications import files
 from bayes_uq.applications.arrays import as_features, number_labels
 from bayes_uq.applications.embedding import Features
 from bayes_uq.applications.options import DISTANCES, Detection
+from bayes_uq.checks import parse_options
 from bayes_uq.errors import InputError
 from bayes_uq.evaluation.conformal import conformal_quantile
 from bayes_uq.measures.class_gp import class_means, fit_class_gp
 from bayes_uq.measures.mahalanobis import fit_gaussians, mahalanobis
 from bayes_uq.records.examples import Examples
+from bayes_uq.records.frames import Records
 from bayes_uq.records.rows import Row, Rows
 
 SHRINKAGE = 0.5  # far more than Ledoit and Wolf's, which did worse on CLINC's development rows
@@ -160,13 +162,13 @@ def _held_out(rows: int, false_alarms: float, method: str) -> int:
 
 def detect_ood(
     train: Rows, rows: Rows, *, background: Rows | None = None, **options: Any
-) -> list[Row]:
+) -> Records:
     """Each of `rows` with `scores.ood`, `out_of_distribution` and, given labels, `nearest_label`.
 
     All three are texts, mappings with a `text`, or a file's `Path`. The options are those of
     `embed` and `fit_detector`.
     """
-    return list(ood_records(train, rows, background, Detection(**options)))
+    return Records(ood_records(train, rows, background, parse_options(Detection, options)))
 
 
 def ood_records(

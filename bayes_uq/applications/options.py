@@ -1,13 +1,12 @@
 """The applications' options. It imports no array library, so that `--help` can show defaults."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from bayes_uq.checks import check_choice, check_count, check_share
 from bayes_uq.errors import InputError
-from bayes_uq.evaluation.options import check_share
-from bayes_uq.generation.options import Options, check_count
+from bayes_uq.generation.options import Options
 from bayes_uq.scoring.settings import Settings
 from bayes_uq.scoring.templates import check_templates
 
@@ -18,12 +17,6 @@ DISTANCES = ("mahalanobis", "relative_mahalanobis")
 DETECTORS = (*DISTANCES, "combined", *HEADS)
 STOCHASTIC = ("power", "softmax", "rank")
 STRATEGIES = ("margin", "entropy", "bald", "batch_bald", *STOCHASTIC, "random")
-
-
-def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
-    """Refuse what is not one of a few names."""
-    if not isinstance(value, str) or value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,6 @@
 import argparse
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,9 @@ from rich.console import Console
 from rich.table import Table
 
 from bayes_uq.applications.options import DEFAULT_ENCODER
+from bayes_uq.cli.arguments import add_dtype
 from bayes_uq.cli.terminal import print_json, progress_bar, report
-from bayes_uq.records.display import plain
+from bayes_uq.records.display import cell, plain
 
 Record = dict[str, Any]
 
@@ -26,14 +26,8 @@ def add_shared_arguments(parser: argparse.ArgumentParser, *, encoder: bool = Tru
     add("--out", type=Path, metavar="FILE", help="write JSON Lines here; the same command resumes")
     if encoder:
         add("--model", metavar="ID_OR_DIR", help=f"gives the features; default: {DEFAULT_ENCODER}")
-    add("--dtype", choices=["float32", "bfloat16"], help="default: the fastest for the hardware")
+    add_dtype(parser)
     add("--seed", type=int, metavar="N", help="default: 0")
-
-
-def options_from[T](arguments: argparse.Namespace, kind: type[T]) -> T:
-    """A dataclass of options, with its defaults for those that were not given."""
-    given = {field.name: getattr(arguments, field.name, None) for field in fields(kind)}  # type: ignore[arg-type]
-    return kind(**{name: value for name, value in given.items() if value is not None})
 
 
 def deliver(records: Iterable[Record], out: Path | None, *, faults: bool = True) -> list[Record]:
@@ -67,11 +61,7 @@ def show(records: Sequence[Record], columns: Sequence[str], *, highest: str | No
     for name in ("row", *columns):
         table.add_column(name.replace("_", " "), overflow="fold")
     for row in rows[:_SHOWN_ROWS]:
-        table.add_row(*(plain(_cell(row.get(name))) for name in ("row", *columns)))
+        table.add_row(*(plain(cell(row.get(name))) for name in ("row", *columns)))
     Console().print(table)
     if len(rows) > _SHOWN_ROWS:
         report(f"{_SHOWN_ROWS} of {len(records)} rows are shown. --out FILE keeps them all.")
-
-
-def _cell(value: Any) -> str:
-    return "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)

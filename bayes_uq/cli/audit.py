@@ -5,7 +5,8 @@ from collections import Counter
 from pathlib import Path
 
 from bayes_uq.applications.options import HEADS, Auditing
-from bayes_uq.cli.annotating import add_shared_arguments, deliver, options_from, show
+from bayes_uq.cli.annotating import add_shared_arguments, deliver, show
+from bayes_uq.cli.arguments import options_from
 from bayes_uq.cli.terminal import report
 
 

@@ -5,8 +5,8 @@ from collections import Counter
 from pathlib import Path
 
 from bayes_uq.applications.options import Clarifying
-from bayes_uq.cli.annotating import add_shared_arguments, deliver, options_from, show
-from bayes_uq.cli.score import add_endpoint_arguments, chosen_model, report_usage
+from bayes_uq.cli.annotating import add_shared_arguments, deliver, show
+from bayes_uq.cli.arguments import add_endpoint_arguments, chosen_model, options_from, report_usage
 from bayes_uq.cli.terminal import report, unescape
 from bayes_uq.scoring.settings import DEFAULT_MODEL
 

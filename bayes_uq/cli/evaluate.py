@@ -9,11 +9,13 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from bayes_uq.cli.terminal import plain, print_json, report
+from bayes_uq.cli.arguments import chosen_model
+from bayes_uq.cli.terminal import print_json, report
 from bayes_uq.evaluation.options import CORRECTNESS, DEFAULT_F1, Marking
+from bayes_uq.records.display import plain
 
 if TYPE_CHECKING:
-    from bayes_uq.evaluation.comparison import Evaluation
+    from bayes_uq.evaluation.result import Evaluation
 
 _WIDE = 120  # columns, where the output is no terminal
 
@@ -53,10 +55,7 @@ def given_options(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
     """The shared options and those named, where they were given."""
     shared = ("report", "scores", "seed", *(field.name for field in fields(Marking)))
     values = {name: getattr(arguments, name) for name in (*shared, *names)}
-    if arguments.judge_endpoint is not None:
-        from bayes_uq.generation.endpoint import Endpoint
-
-        values["judge"] = Endpoint(arguments.judge_endpoint, arguments.judge)
+    values["judge"] = chosen_model(arguments, "judge", "judge_endpoint")
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -77,39 +76,18 @@ def run(arguments: argparse.Namespace) -> int:
 
 def show(evaluation: Evaluation, *closing: str) -> None:
     """Print the main metrics, and then what they mean in words."""
-    from bayes_uq.evaluation.comparison import CALIBRATION, RANKING, standing
-
-    console, entries = Console(), evaluation["scores"]
+    console = Console()
     if not console.is_terminal:
         console.width = _WIDE
-    wanted = ["prr", "ece"] if console.width < _WIDE else ["aupr", "prr", "aurc", "ece", "brier"]
-    metrics = [m for m in wanted if any(entry.get(m) is not None for entry in entries.values())]
+    header, rows = evaluation.table(brief=console.width < _WIDE)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    table.add_column("score", overflow="fold")
-    for heading in ("AUROC", "95% interval", "", *((RANKING | CALIBRATION)[m] for m in metrics)):
+    table.add_column(header[0], overflow="fold")
+    for heading in header[1:-1]:
         table.add_column(heading, justify="right", no_wrap=True)
-    table.add_column("cost", overflow="fold")
-    for name, entry in entries.items():
-        auroc, *others = (
-            "" if entry.get(m) is None else f"{entry[m]:.3f}" for m in ("auroc", *metrics)
-        )
-        interval = "-".join(f"{end:.3f}" for end in entry["intervals"].get("auroc", ()))
-        if auroc or any(others):
-            table.add_row(
-                plain(name), auroc, interval, standing(evaluation, name), *others, entry["cost"]
-            )
-    if table.row_count:
+    table.add_column(header[-1], overflow="fold")
+    for row in rows:
+        table.add_row(*map(plain, row))
+    if rows:
         console.print(table, "")
-    by_note: dict[str, list[str]] = {}
-    for name, entry in entries.items():
-        for note in set(entry["notes"]) - {evaluation["verdict"]}:
-            by_note.setdefault(note, []).append(name)
-    notes = [f"{', '.join(names)}: {note}" for note, names in sorted(by_note.items())]
-    for line in (
-        evaluation.headline,
-        *evaluation["notes"],
-        *notes,
-        evaluation["verdict"],
-        *closing,
-    ):
+    for line in (*evaluation.explanation, *closing):
         console.print(plain(line), soft_wrap=True)

@@ -2,10 +2,11 @@
 
 import argparse
 import sys
-from dataclasses import fields
+from dataclasses import asdict
 from pathlib import Path
 
-from bayes_uq.api.recipes import EPOCHS, LEAST_STEPS, RECIPES, Training
+from bayes_uq.api.recipes import EPOCHS, LEAST_STEPS, METHODS, Training
+from bayes_uq.cli.arguments import add_dtype, options_from
 from bayes_uq.cli.devices import add_devices
 from bayes_uq.cli.terminal import report, unescape
 
@@ -14,14 +15,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
     add, default = parser.add_argument, Training()
     rows = "rows of question and answers; question, choices and label; or text and label"
-    methods = f"{', '.join(RECIPES)}; default: {default.method}"
+    methods = f"{', '.join(METHODS)}; default: {default.method}"
     add("train", type=Path, metavar="TRAIN", help=rows)
     add("--model", required=True, metavar="ID_OR_DIR", help="a decoder, or an encoder for text")
     add("--out", required=True, type=Path, metavar="DIR", help="the same command resumes")
     add("--method", metavar="NAME", help=methods)
     add("--validation", type=Path, metavar="FILE", help="rows on which to show the loss")
-    add("--dtype", choices=["float32", "bfloat16"], help="default: the fastest for the hardware")
-
+    add_dtype(parser)
     add_devices(parser)
 
     add = parser.add_argument_group("training").add_argument
@@ -42,9 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Fit and save."""
-    given = {field.name: getattr(arguments, field.name) for field in fields(Training)}
-    options = {name: value for name, value in given.items() if value is not None}
-    Training(**options)  # a mistake shows before JAX loads
+    options = asdict(options_from(arguments, Training))  # a mistake shows before JAX loads
 
     from bayes_uq.api.fine_tuning import fine_tune
 

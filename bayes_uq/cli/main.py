@@ -4,13 +4,31 @@ import argparse
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from importlib.metadata import version
+from typing import Any
 
 from bayes_uq.cli import audit, calibrate, clarify, evaluate, fit, methods, ood, score, select
 from bayes_uq.cli.devices import joined
 from bayes_uq.cli.terminal import report
-from bayes_uq.errors import InputError
+from bayes_uq.errors import InputError, RunError
+
+
+def _warning_reporter() -> Callable[..., None]:
+    once = cache(report)
+
+    def show(message: Warning | str, *_: Any, **__: Any) -> None:
+        if "persistent compilation cache" in str(message):  # JAX warns for each program
+            from jax import config
+
+            message = (
+                f"The compiled programs in {config.values['jax_compilation_cache_dir']} are "
+                "damaged or cannot be kept, which costs only time. Delete that folder."
+            )
+        once(str(message))
+
+    return show
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -30,11 +48,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parsed = parser.parse_args(arguments)
     try:
         with joined(parsed), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: report(str(message))
+            warnings.showwarning = _warning_reporter()
             return parsed.run(parsed)
     except InputError as error:
         report(f"error: {error}")
-        return 2
+        return 1 if isinstance(error, RunError) else 2
     except KeyboardInterrupt:
         resumable = getattr(parsed, "out", None)
         report("Interrupted. The same command resumes." if resumable else "Interrupted.")

@@ -5,12 +5,18 @@ import runpy
 import sys
 import time
 from collections import Counter
-from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
+from bayes_uq.cli.arguments import (
+    add_dtype,
+    add_endpoint_arguments,
+    chosen_model,
+    options_from,
+    report_usage,
+)
 from bayes_uq.cli.devices import add_devices
 from bayes_uq.cli.score_table import table_row
 from bayes_uq.cli.terminal import print_json, progress_bar, report, unescape
@@ -30,13 +36,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, default = parser.add_argument, Settings()
     add("input", type=Path, metavar="INPUT", help="JSON Lines, JSON, CSV, TSV or a question a line")
     add("--out", type=Path, metavar="FILE", help="write JSON Lines here; the same command resumes")
+    add("--limit", type=int, metavar="N", help="only the first N rows; a later run can go on")
     add("--model", metavar="ID_OR_DIR", help=f"default: the posterior's, or {DEFAULT_MODEL}")
     add("--scores", metavar="A,B,...", help="from `bayes-uq methods`, all, or FILE.py:FUNCTION")
     add("--posterior", metavar="dropout|DIR", help="adds aleatoric and epistemic; DIR is from fit")
     add("--members", type=int, metavar="M", help="draws; default: all of an ensemble, or 8")
     add("--calibration", type=Path, metavar="FILE", help="from calibrate; adds error_probability")
-    add("--dtype", choices=["float32", "bfloat16"], help="default: the fastest for the hardware")
-
+    add_dtype(parser)
     add_devices(parser)
 
     add = parser.add_argument_group("generation").add_argument
@@ -67,31 +73,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--surrogate-weight", type=float, metavar="W", help=f"default: {default.surrogate_weight}")
 
 
-def add_endpoint_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the options that `chosen_model` reads."""
-    add = parser.add_argument_group("endpoint", "The key comes from OPENAI_API_KEY.").add_argument
-    add("--endpoint", metavar="URL", help="an OpenAI-compatible base URL; --model names its model")
-    add("--concurrency", type=int, metavar="N", help="requests in flight; default: 32")
-    add("--timeout", type=float, metavar="SECONDS", help="for each attempt; default: 120")
-    add("--reply-cache", metavar="DIR|off", help="keeps replies; default: in the user's cache")
-
-
 def run(arguments: argparse.Namespace) -> int:
     """Score the file. The status is 1 if a row was left without an answer."""
-    given = {field.name: getattr(arguments, field.name) for field in fields(Settings)}
-    if arguments.scores is not None:
-        given["scores"] = [_load_score(name.strip()) for name in arguments.scores.split(",")]
+    named = arguments.scores
+    scores = None if named is None else [_load_score(name.strip()) for name in named.split(",")]
     model = chosen_model(arguments, "model", "endpoint")
-    given["verifier"] = chosen_model(arguments, "verifier", "verifier_endpoint")
-    settings = Settings(**{name: value for name, value in given.items() if value is not None})
+    verifier = chosen_model(arguments, "verifier", "verifier_endpoint")
+    settings = options_from(arguments, Settings, scores=scores, verifier=verifier)
 
     from bayes_uq.api.files import score_file
 
-    chosen = {key: getattr(arguments, key) for key in ("posterior", "calibration", "dtype", "out")}
+    names = ("posterior", "calibration", "dtype", "mesh", "out", "limit")
+    chosen = {name: getattr(arguments, name) for name in names}
     try:
-        with score_file(
-            arguments.input, settings, model=model, mesh=arguments.mesh, **chosen
-        ) as job:
+        with score_file(arguments.input, settings, model=model, **chosen) as job:
             if not job.has_model:
                 report("The rows bring their text, so no model is used. --model adds likelihoods.")
             elif job.brings_answer:
@@ -125,28 +120,6 @@ def _load_score(name: str) -> Any:
     if not callable(found):
         raise InputError(f"{path} defines no function {function!r}.")
     return found
-
-
-def chosen_model(arguments: argparse.Namespace, role: str, served_at: str) -> Any:
-    """A local model's name, or an endpoint."""
-    name, url = getattr(arguments, role), getattr(arguments, served_at)
-    if url is None:
-        return name
-    if name is None:
-        raise InputError(f"An endpoint needs --{role}, the name that its server gives the model.")
-
-    from bayes_uq.generation.endpoint import Endpoint
-
-    cache = False if arguments.reply_cache == "off" else arguments.reply_cache
-    given = {"concurrency": arguments.concurrency, "timeout": arguments.timeout, "cache": cache}
-    return Endpoint(url, name, **{key: value for key, value in given.items() if value is not None})
-
-
-def report_usage(*models: Any) -> None:
-    """What each of them that is an endpoint was asked."""
-    for endpoint in models:
-        if hasattr(endpoint, "usage"):
-            report(f"{endpoint.model}: {endpoint.usage}")
 
 
 def _show(job: Run, out: Path | None, *, every_score: bool) -> Counter[str]:
@@ -184,7 +157,7 @@ def _show(job: Run, out: Path | None, *, every_score: bool) -> Counter[str]:
 
 def _summarise(rows: int, counts: Counter[str], out: Path | None) -> None:
     if out is not None:
-        report(f"{out} holds all {rows} rows, as JSON Lines.")
+        report(f"{out} holds {rows} rows, as JSON Lines.")
     elif sys.stdout.isatty():
         report("Higher is less certain. --out FILE keeps every score and the samples.")
     if counts["truncated"]:

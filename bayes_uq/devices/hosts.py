@@ -13,7 +13,7 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh
 
-from bayes_uq.errors import InputError
+from bayes_uq.errors import InputError, RunError
 
 _ROUND = 32  # the most rows of each share between two exchanges
 
@@ -42,7 +42,7 @@ def exchange[T](compute: Callable[[], T]) -> list[T]:
     try:
         outcome: dict[str, Any] = {"value": compute()}
     except InputError as error:
-        outcome = {"error": str(error)}
+        outcome = {"error": str(error), "of_run": isinstance(error, RunError)}
     text = json.dumps(outcome).encode()
     longest = int(process_allgather(np.int32(len(text))).max())
     padded = text.ljust(max(4096, 1 << longest.bit_length()))  # each length compiles
@@ -50,7 +50,7 @@ def exchange[T](compute: Callable[[], T]) -> list[T]:
     outcomes = [json.loads(each.tobytes()) for each in texts]
     for each in outcomes:
         if "error" in each:
-            raise InputError(each["error"])
+            raise (RunError if each["of_run"] else InputError)(each["error"])
     return [each["value"] for each in outcomes]
 
 

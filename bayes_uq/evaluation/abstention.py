@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy.stats import binom
 
-from bayes_uq.evaluation.options import DEFAULT_CONFIDENCE, check_share
+from bayes_uq.checks import check_share
+from bayes_uq.evaluation.options import DEFAULT_CONFIDENCE
 
 _CANDIDATES = 41
 _STARTS = (0, 10, 20, 30)

@@ -16,6 +16,7 @@ from bayes_uq.evaluation.error_model import ErrorModel, Term
 from bayes_uq.evaluation.traits import PREFIX, traits
 from bayes_uq.generation.options import DEFAULT_SAMPLES
 from bayes_uq.records.atomic import refuse_special_file, write_atomically
+from bayes_uq.records.display import cell, html_table
 from bayes_uq.records.rows import Row
 
 FORMAT = 1
@@ -102,6 +103,12 @@ class Calibration:
         """Write it as JSON. Only an earlier calibration is replaced."""
         check_replaceable(Path(path))
         write_atomically(path, self._encode())
+
+    def _repr_html_(self) -> str:
+        figures = {name: self.summary.get(name) for name in ("rows", "accuracy", "auroc", "ece")}
+        figures |= {"threshold": self.threshold, "scores": ", ".join(self.scores)}
+        notes = self.summary.get("notes", ())
+        return html_table([*figures], [[*map(cell, figures.values())]], notes)
 
     def _encode(self) -> bytes:
         stored = {

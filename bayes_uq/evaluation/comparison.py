@@ -9,31 +9,14 @@ import numpy as np
 from bayes_uq.evaluation import bootstrap, metrics
 from bayes_uq.evaluation.cost import in_words, work_for
 from bayes_uq.evaluation.marking import MIN_GROUPS, Marked
+from bayes_uq.evaluation.result import CALIBRATION, RANKING, Evaluation
 from bayes_uq.records.rows import Row
 
 BINS = 10
-RANKING = {"auroc": "AUROC", "aupr": "AUPR", "prr": "PRR", "prr_half": "PRR 50%", "aurc": "AURC"}
-CALIBRATION = {"ece": "ECE", "brier": "Brier", "log_loss": "log loss"}
 MIN_FOR_METRICS = 2  # right answers, and as many wrong ones
 MIN_FOR_INTERVALS = 10
 
 _ALPHA = 1 - bootstrap.LEVEL
-
-
-class Evaluation(dict[str, Any]):
-    """What `evaluate --json` prints. The answers behind it are `marked`, which plots draw on."""
-
-    marked: Marked
-
-    @property
-    def headline(self) -> str:
-        """The accuracy in a sentence."""
-        interval = self["accuracy_interval"]
-        spread = " ({:.1%} to {:.1%})".format(*interval) if interval else ""
-        return (
-            f"{self['accuracy']:.1%}{spread} of {self['rows']:,} answers are right, "
-            f"by {self['correctness']}."
-        )
 
 
 def compare(marked: Marked, *, probabilities: Collection[str] = (), seed: int = 0) -> Evaluation:
@@ -192,12 +175,3 @@ def _test(result: Evaluation, ranked: list[str], deviation: np.ndarray) -> None:
     if lighter := {n: kinds for n, kinds in work.items() if kinds is not None and {*kinds} < most}:
         name = min(lighter, key=lambda name: len(lighter[name]))
         result["verdict"] += f" {name} is tied with it and costs less."
-
-
-def standing(result: Evaluation, name: str) -> str:
-    """A score's place in a word or two: highest, tied, worse, or nothing if it was not tested."""
-    if result["best"] is None or result["scores"][name]["auroc"] is None:
-        return ""
-    if name == result["best"]:
-        return "highest" if result["tied_with_best"] else "best"
-    return "tied" if name in result["tied_with_best"] else "worse"

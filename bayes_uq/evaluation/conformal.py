@@ -14,8 +14,8 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
+from bayes_uq.checks import check_share
 from bayes_uq.errors import InputError
-from bayes_uq.evaluation.options import check_share
 
 # One row's probabilities: a sequence, whose classes are its places, or a mapping from class.
 Distribution = ArrayLike | Mapping[Any, float]

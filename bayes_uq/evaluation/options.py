@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+from bayes_uq.checks import check_choice, check_share
 from bayes_uq.errors import InputError
 
 CORRECTNESS = ("auto", "column", "match", "exact", "f1", "nli", "judge")
@@ -34,8 +35,7 @@ class Marking:
     group: str | None = None
 
     def __post_init__(self) -> None:
-        if self.correctness not in CORRECTNESS:
-            raise InputError(f"correctness must be one of {CORRECTNESS}, not {self.correctness!r}.")
+        check_choice("correctness", self.correctness, CORRECTNESS)
         if self.threshold is not None and not isinstance(self.threshold, Real):
             raise InputError(f"threshold must be a number, not {self.threshold!r}.")
         if self.correctness == "f1" and self.threshold is not None:
@@ -51,10 +51,3 @@ class Marking:
         for name, methods in uses.items():
             if getattr(self, name) != getattr(Marking, name) and self.correctness not in methods:
                 raise InputError(f"--{name} goes with --correctness {methods[0]}.")
-
-
-def check_share(name: str, value: Any, *, whole: bool = False) -> None:
-    """Refuse what is not above 0 and below 1; with `whole`, 1 itself passes."""
-    if not (isinstance(value, Real) and (0 < float(value) < 1 or (whole and value == 1))):
-        most = "at most" if whole else "below"
-        raise InputError(f"{name} must be above 0 and {most} 1, as 0.1 is for 10%, not {value!r}.")

@@ -7,10 +7,12 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 from scipy.stats import binomtest
 
+from bayes_uq.checks import check_choice
 from bayes_uq.errors import InputError
 from bayes_uq.evaluation import metrics
 from bayes_uq.evaluation.calibration import NAME
-from bayes_uq.evaluation.comparison import BINS, CALIBRATION, RANKING, Evaluation, standing
+from bayes_uq.evaluation.comparison import BINS
+from bayes_uq.evaluation.result import CALIBRATION, RANKING, Evaluation
 from bayes_uq.evaluation.scored import Names, choose
 
 # Okabe and Ito's colours, which stay apart for the colour-blind.
@@ -23,13 +25,12 @@ _POINTS = 1500
 def plot_ranking(evaluation: Evaluation, metric: str = "auroc", *, ax: Axes | None = None) -> Axes:
     """Each score's metric with its 95% interval and its cost. Grey is worse than the best AUROC."""
     titles = RANKING | CALIBRATION
-    if metric not in titles:
-        raise InputError(f"metric must be one of {', '.join(titles)}, not {metric!r}.")
+    check_choice("metric", metric, titles)
     names = _measured(evaluation, metric, None, most=None)
     entries = [evaluation["scores"][name] for name in names]
     ax = _axes(ax, ranking_height(len(names)))
     for place, (name, entry) in enumerate(zip(names, entries, strict=True)):
-        colour = _GREY if standing(evaluation, name) in ("", "worse") else _RIGHT
+        colour = _GREY if evaluation.standing(name) in ("", "worse") else _RIGHT
         ax.plot(entry[metric], place, "o", color=colour, markersize=5)
         if interval := entry["intervals"].get(metric):
             ax.plot(interval, [place, place], color=colour)

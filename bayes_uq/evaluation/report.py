@@ -24,8 +24,8 @@ from matplotlib.figure import Figure
 
 from bayes_uq.errors import InputError
 from bayes_uq.evaluation import plots
-from bayes_uq.evaluation.comparison import CALIBRATION, RANKING, Evaluation, standing
 from bayes_uq.evaluation.marking import is_absent, question_of
+from bayes_uq.evaluation.result import CALIBRATION, RANKING, Evaluation
 from bayes_uq.records.atomic import write_atomically
 from bayes_uq.records.rows import Row
 
@@ -56,7 +56,7 @@ def write_report(evaluation: Evaluation, path: str | Path, *, title: str = "Eval
             for metric, heading in (RANKING | CALIBRATION).items()
             if any(metric in entry for entry in entries.values())
         },
-        standing=partial(standing, evaluation),
+        standing=evaluation.standing,
         figures=_figures(evaluation),
         data=_pack(json.dumps(data, separators=(",", ":"), allow_nan=False).encode()),
         scores=_pack(scores.tobytes()),

@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Float
 
 from bayes_uq.errors import InputError
-from bayes_uq.records.results import FORMAT, MAX_RECORD_CHARS
-from bayes_uq.records.rows import COLUMNS, Row, locate
+from bayes_uq.records.results import MAX_RECORD_CHARS, recorded_settings
+from bayes_uq.records.rows import COLUMNS, Row, locate, some
 from bayes_uq.records.strict_json import check_unicode, checked, parse
 from bayes_uq.records.tables import Lines, open_text
 
@@ -55,11 +55,9 @@ def read_scored(source: Source, scores: Names | None = None, fields: Iterable[st
     the known fields, the caller's `fields` and row numbers.
     """
     source = Path(source) if isinstance(source, str) else source
-    settings = _recorded_settings(source) if isinstance(source, Path) else None
+    settings = recorded_settings(source) if isinstance(source, Path) else None
     known = {*_FIELDS, *(name.strip().lower() for name in fields)}
-    located = list(_locate(source, known, ours=settings is not None))
-    if not located:
-        raise InputError(f"{source if isinstance(source, Path) else 'The data'} has no rows.")
+    located = some(_locate(source, known, ours=settings is not None), source)
     places, records = [where for where, _ in located], _records(located, [*_FIELDS, *fields])
     cells, declared = _score_cells(records, places, known)
     names = [name for name in cells if declared or _is_numeric(cells[name])]
@@ -91,17 +89,6 @@ def choose(names: Names, present: Collection[str]) -> list[str]:
     return chosen
 
 
-def _recorded_settings(path: Path) -> dict[str, Any] | None:
-    sidecar = path.parent / f"{path.name}.run.json"
-    if not sidecar.is_file():
-        return None
-    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
-        run = json.loads(sidecar.read_bytes())
-        if run["format"] <= FORMAT:
-            return dict(run["settings"])
-    raise InputError(f"{sidecar} is damaged, or from a newer bayes_uq. Upgrade, or remove it.")
-
-
 def _locate(source: Any, known: Collection[str], *, ours: bool) -> Iterator[tuple[str, Any]]:
     if not isinstance(source, Path) or (source.suffix.lower() in _TABLES and not ours):
         yield from locate(source, sorted(known))
@@ -111,12 +98,10 @@ def _locate(source: Any, known: Collection[str], *, ours: bool) -> Iterator[tupl
         lines = Lines(file, source, MAX_RECORD_CHARS)
         for line in lines.rows():
             try:  # several times faster than `parse`, and it takes the NaN that other tools write
-                yield lines.where, json.loads(line)
+                row = json.loads(line)
             except ValueError, RecursionError:
-                yield (
-                    lines.where,
-                    parse(line.rstrip(), lines.where, fix),
-                )  # which says what is wrong
+                row = parse(line.rstrip(), lines.where, fix)  # which says what is wrong
+            yield lines.where, row
 
 
 def _records(located: list[tuple[str, Any]], known: list[str]) -> list[Row]:

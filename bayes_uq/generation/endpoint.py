@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 import platformdirs
 
+from bayes_uq.checks import check_count
 from bayes_uq.errors import InputError
 from bayes_uq.generation.concurrency import MAX_CONCURRENCY, all_of, ordered_map, submit
 from bayes_uq.generation.endpoint_dialect import (
@@ -29,7 +30,7 @@ from bayes_uq.generation.endpoint_dialect import (
 )
 from bayes_uq.generation.endpoint_replies import Choice, as_completion
 from bayes_uq.generation.generator import Ability, Query, Reply
-from bayes_uq.generation.options import Options, check_count
+from bayes_uq.generation.options import Options
 from bayes_uq.generation.prompts import as_chat
 from bayes_uq.generation.remote import QueryError, first_seed, posed_field, refuse_ignored
 from bayes_uq.generation.reply_store import ReplyStore, digest
@@ -170,8 +171,7 @@ class Endpoint:
         series = self._series.setdefault(name, series)
         async with series.lock:
             for number, kept in self._store.read(name).items():
-                with suppress(TypeError):
-                    series.found.setdefault(number, Choice(*kept))
+                series.found.setdefault(number, Choice(*kept))
             self.usage.cached += sum(number in series.found for number in numbers)
             await self._draw(series, numbers)
         sample = seed is not None

@@ -12,7 +12,7 @@ from typing import Any
 
 import openai
 
-from bayes_uq.errors import InputError
+from bayes_uq.errors import InputError, RunError
 from bayes_uq.generation.concurrency import submit
 from bayes_uq.generation.endpoint_dialect import Body
 from bayes_uq.generation.endpoint_replies import MALFORMED, Choice, read_choice
@@ -117,9 +117,9 @@ class Client:
         self.check()
 
     def check(self) -> None:
-        """Raise `failure`, if there is one."""
+        """Raise `failure`, if there is one. A server that has answered was named rightly."""
         if self.failure is not None:
-            raise InputError(self.failure) from None
+            raise (RunError if self.usage.calls else InputError)(self.failure) from None
 
     async def send(self, route: str, body: Body) -> list[Choice]:
         """A reply's choices, with the retries that the client lacks.

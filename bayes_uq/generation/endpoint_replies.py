@@ -10,7 +10,7 @@ import numpy as np
 from bayes_uq.generation.remote import QueryError, quoted, trim
 from bayes_uq.generation.requests import Completion
 
-MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
+MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 _UNKNOWN = -9999.0  # OpenAI and vLLM write this, and llama.cpp less, in place of a log-probability
 _END_TOKEN = re.compile(r"<[^<>\s]+>")  # vLLM spells it out: <|im_end|>, </s>, <end_of_turn>
 

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+from bayes_uq.checks import check_count
 from bayes_uq.errors import InputError
 from bayes_uq.generation.concurrency import MAX_CONCURRENCY, all_of, ordered_map, submit
 from bayes_uq.generation.generator import Ability, Query, Reply
-from bayes_uq.generation.options import check_count
 from bayes_uq.generation.prompts import as_chat
 from bayes_uq.generation.remote import (
     QueryError,

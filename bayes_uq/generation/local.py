@@ -27,8 +27,7 @@ class Local:
 
     def unprompted(self, answers: Sequence[tuple[int, ...]]) -> Iterator[Reply]:
         """Each answer's ids, scored as the beginning of a document."""
-        model = self.engine.model
-        start = model.end_ids[:1] if model.tokenizer.bos_id is None else (model.tokenizer.bos_id,)
+        start = self.engine.model.start_ids
         lacking = InputError("The model has no token that starts or ends a text.")
         asked = (Request(start, (Continuation(ids),)) if start else lacking for ids in answers)
         return run_each(self.engine, asked, Sampling())

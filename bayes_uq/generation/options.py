@@ -1,22 +1,14 @@
 """The options of generation. It imports no array library, so that `--help` can show defaults."""
 
-import math
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
 
+from bayes_uq.checks import check_count
 from bayes_uq.errors import InputError
 
 DEFAULT_SAMPLES = 10
 MAX_SAMPLES = 1000
 MAX_MEMBERS = 256
-
-
-def check_count(name: str, value: Any, least: int, most: float = math.inf) -> None:
-    """Refuse what is not a whole number in a range."""
-    if not (hasattr(value, "__index__") and least <= value <= most):
-        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise InputError(f"{name} must be a whole number {bounds}, not {value!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import warnings
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,11 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
 
+def _signed(entry: bytes) -> bytes:
+    """With a checksum before it, since a damaged entry may still be JSON."""
+    return b"%08x %s" % (zlib.crc32(entry), entry)
+
+
 class ReplyStore:
     """Tables of JSON values, each named by a digest. Without a folder it keeps nothing."""
 
@@ -27,9 +33,9 @@ class ReplyStore:
         entries: dict[Any, Any] = {}
         if self._root is not None:
             with suppress(OSError):
-                for line in (self._root / name[:2] / f"{name}.jsonl").read_bytes().splitlines():
-                    with suppress(ValueError, TypeError):
-                        entries.update([json.loads(line)])
+                for line in (self._root / name[:2] / f"{name}.log").read_bytes().splitlines():
+                    if line == _signed(entry := line.partition(b" ")[2]):
+                        entries.update([json.loads(entry)])
         return entries
 
     def add(self, name: str, entries: Mapping[Any, Any]) -> None:
@@ -37,13 +43,14 @@ class ReplyStore:
         if self._root is None:
             return
         # The line break comes first, so that a line that a crash cut short spoils no other.
-        lines = "".join(f"\n{json.dumps(pair, separators=(',', ':'))}" for pair in entries.items())
-        path = self._root / name[:2] / f"{name}.jsonl"
+        texts = (json.dumps(pair, separators=(",", ":")).encode() for pair in entries.items())
+        lines = b"".join(b"\n" + _signed(text) for text in texts)
+        path = self._root / name[:2] / f"{name}.log"
         try:
             self._root.mkdir(0o700, parents=True, exist_ok=True)  # answers may be private
             path.parent.mkdir(exist_ok=True)
             with path.open("ab") as file:
-                file.write(lines.encode())
+                file.write(lines)
         except OSError as error:
             problem = f"Replies are not being kept in {self._root.parent}: {error.strerror}."
             warnings.warn(problem, stacklevel=1)

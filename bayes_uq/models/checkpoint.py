@@ -74,6 +74,13 @@ class Checkpoint:
         self._files = {key: file for file in self._shards.values() for key in file.offset_keys()}
         self.tensor_names = frozenset(self._files)
 
+    @property
+    def repair(self) -> str:
+        """What to do about a damaged file. In the hub's cache, deleting it would delete a link."""
+        if Path(self.name).expanduser().is_dir():
+            return "Copy or download it again."
+        return f"Run `hf cache rm model/{self.name}`, and it will be downloaded again."
+
     def read_json(self, filename: str) -> dict[str, Any]:
         """The object in one of the checkpoint's JSON files, or `{}` if there is no such file."""
         path = self.folder / filename
@@ -81,8 +88,8 @@ class Checkpoint:
             return {}
         try:
             contents = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise InputError(f"{path} is not valid JSON ({error}). Fetch it again.") from error
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is not valid JSON ({error}). {self.repair}") from error
         if not isinstance(contents, dict):
             raise InputError(f"{path} must hold a JSON object.")
         return contents
@@ -140,7 +147,7 @@ class Checkpoint:
             )
         for shard in shards:
             if Path(shard).name != shard or not (self.folder / shard).is_file():
-                raise InputError(f"{self.name} lacks the shard {shard}. Fetch the model again.")
+                raise InputError(f"{self.name} lacks the shard {shard}. {self.repair}")
         return shards
 
     def _open_shard(self, shard: str) -> Any:
@@ -149,9 +156,7 @@ class Checkpoint:
             # The pages of a mapped file would count as resident memory, beside the loaded model.
             return safe_open(path, framework="numpy", backend="pread")
         except (SafetensorError, OSError) as error:
-            raise InputError(
-                f"{path} is truncated or damaged ({error}). Delete it and fetch it again."
-            ) from error
+            raise InputError(f"{path} is truncated or damaged ({error}). {self.repair}") from error
 
 
 def open_checkpoint(name: str | Path) -> Checkpoint:

@@ -38,6 +38,11 @@ class LanguageModel(Decoder):
                 turn = self.tokenizer.encode_chat([{"role": "user", "content": "a"}])
                 self.end_ids = tuple(sorted(self.end_ids, key=lambda end: end not in turn))
 
+    @property
+    def start_ids(self) -> tuple[int, ...]:
+        """The token that comes before a document, if there is one. GPT-2's is its end token."""
+        return self.end_ids[:1] if self.tokenizer.bos_id is None else (self.tokenizer.bos_id,)
+
     def __repr__(self) -> str:
         return f"LanguageModel({self.name!r}, {self.embed.tokens.dtype})"
 

@@ -131,13 +131,15 @@ def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
         'user\\n<|im_end|>\\nassistant\\n'
     """
     settings, named_tokens = read_settings(checkpoint)
-    template = read_chat_template(checkpoint, settings)
     try:
+        template = read_chat_template(checkpoint, settings)
         return Tokenizer(read_pipeline(checkpoint, settings, named_tokens), named_tokens, template)
     except InputError:
         raise
-    except ValueError as error:
-        raise InputError(f"The tokeniser of {checkpoint.name} cannot be read: {error}") from error
+    except (ValueError, OSError) as error:
+        raise InputError(
+            f"The tokeniser of {checkpoint.name} cannot be read ({error}). {checkpoint.repair}"
+        ) from error
 
 
 def _encode(

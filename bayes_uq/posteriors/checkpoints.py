@@ -12,7 +12,8 @@ from bayes_uq.devices.hosts import on_first
 from bayes_uq.devices.mesh import to_host
 from bayes_uq.errors import InputError
 from bayes_uq.posteriors.batches import Arrays, Stream
-from bayes_uq.posteriors.saving import base_identity, digest, encode, read_arrays, to_bytes
+from bayes_uq.posteriors.encoding import encode
+from bayes_uq.posteriors.saving import base_identity, digest, read_arrays, to_bytes
 from bayes_uq.posteriors.training import Problem, State
 from bayes_uq.records.atomic import refuse_special_file, write_atomically
 
@@ -45,7 +46,10 @@ class Checkpoint:
         """The saved state, or a copy of the first if none is saved."""
         if not on_first(self.path.exists):
             self.write(first)  # a path that cannot be written fails now, not after an hour
-        arrays, run = read_arrays(self.path)
+        try:
+            arrays, run = read_arrays(self.path)
+        except InputError as error:
+            raise InputError(f"{error} Delete it to start again.") from None
         if changed := [name for name in self.run if not _same(name, run, self.run)]:
             raise InputError(
                 f"{self.path} is not a checkpoint of this run: it differs in {', '.join(changed)}. "

@@ -12,7 +12,7 @@ from bayes_uq.layers.graph import Weights, variables
 from bayes_uq.layers.lora import LoRA
 from bayes_uq.layers.sampling import normal_like
 from bayes_uq.layers.select import replace_layers
-from bayes_uq.posteriors.deep_ensemble import DeepEnsemble
+from bayes_uq.posteriors.methods.deep_ensemble import DeepEnsemble
 from bayes_uq.posteriors.posterior import Posterior, wrap
 from bayes_uq.posteriors.subspace import Subspace
 

@@ -11,7 +11,7 @@ from flax import nnx
 from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import Weights
 from bayes_uq.layers.select import Paths, select
-from bayes_uq.posteriors.deep_ensemble import deep_ensemble
+from bayes_uq.posteriors.methods.deep_ensemble import deep_ensemble
 from bayes_uq.posteriors.posterior import Posterior, wrap
 from bayes_uq.posteriors.saving import read_arrays
 from bayes_uq.posteriors.subspace import stack

@@ -4,9 +4,8 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,8 @@ from bayes_uq.devices.hosts import on_first
 from bayes_uq.devices.mesh import to_host
 from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import Weights
+from bayes_uq.posteriors import methods
+from bayes_uq.posteriors.encoding import decode, encode
 from bayes_uq.posteriors.posterior import Posterior, wrap
 from bayes_uq.records.atomic import explain_write_errors, write_atomically
 
@@ -27,46 +28,6 @@ FORMAT, VERSION = "bayes-uq posterior", 1
 MANIFEST = "posterior.json"
 WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
 TEMPORARY = re.compile(r"\.[0-9a-f]{16}\.tmp")
-
-# The only classes that loading constructs, with their modules. All are dataclasses of settings.
-SETTINGS = {
-    "BatchEnsemble": "posteriors.batch_ensemble",
-    "Bernoulli": "posteriors.likelihoods",
-    "Categorical": "posteriors.likelihoods",
-    "DeepEnsemble": "posteriors.deep_ensemble",
-    "DeepGP": "posteriors.deep_gp",
-    "Gaussian": "posteriors.likelihoods",
-    "IVON": "posteriors.ivon",
-    "Laplace": "posteriors.laplace",
-    "MCDropout": "posteriors.mc_dropout",
-    "MCMC": "posteriors.mcmc",
-    "NoiseContrastive": "posteriors.priors",
-    "Paths": "layers.select",
-    "SNGP": "posteriors.sngp",
-    "SWAG": "posteriors.swag",
-    "ScaleMixture": "posteriors.priors",
-    "TFB": "posteriors.tfb",
-    "Unsaved": "posteriors.saving",
-    "Variational": "posteriors.variational",
-}
-
-
-@dataclass(frozen=True)
-class Unsaved:
-    """Stands for a user's own object, such as a prior: fitting needs it and predicting does not."""
-
-    name: str
-
-    def __getattr__(self, attribute: str) -> Any:
-        if attribute.startswith("_") or attribute == "name":
-            raise AttributeError(attribute)
-        return self()
-
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        raise InputError(
-            f"This posterior was fitted with your own {self.name}, which is code and was not "
-            "saved. It can predict; to fit again, wrap the model anew."
-        )
 
 
 def save_posterior(
@@ -78,8 +39,11 @@ def save_posterior(
     JSON of yours, which `posterior_info` gives back.
     """
     on_first(partial(check_destination, folder))
-    if type(posterior.method).__name__ != (method := encode(posterior.method))["type"]:
-        raise InputError(f"{type(posterior.method).__name__} is not listed in saving.SETTINGS.")
+    if (method := encode(posterior.method))["type"] not in methods.NAMES:
+        raise InputError(
+            f"{type(posterior.method).__name__} cannot be saved, since loading runs no code but "
+            "this library's. Move it to a file in bayes_uq/posteriors/methods."
+        )
     tree = {"shared": {name: posterior.shared[name] for name in posterior.own}}
     flat = traverse_util.flatten_dict(tree | {"params": posterior.params}, keep_empty_nodes=True)
     empty = [path for path, leaf in flat.items() if leaf is traverse_util.empty_node]
@@ -140,6 +104,11 @@ def posterior_info(folder: str | Path) -> dict[str, Any]:
     return manifest
 
 
+def saved_digest(folder: str | Path) -> str:
+    """Names a saved posterior among a run's settings. Its JSON holds the digest of its weights."""
+    return hashlib.sha256(json.dumps(posterior_info(folder), sort_keys=True).encode()).hexdigest()
+
+
 def load_posterior(folder: str | Path, model: nnx.Module) -> Posterior:
     """A saved posterior, on the model that was given to `wrap`. Any other model is refused."""
     folder, manifest = Path(folder), posterior_info(folder)
@@ -187,30 +156,6 @@ def digest(arrays: Iterable[Any]) -> str:
     for array in arrays:
         total.update(np.asarray(to_host(array)).tobytes())
     return total.hexdigest()
-
-
-def encode(value: Any) -> Any:
-    """Settings as JSON. What is neither plain data nor in `SETTINGS` leaves only its name."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, tuple | list):
-        return [encode(item) for item in value]
-    name = type(value).__name__
-    if type(value).__module__ != f"bayes_uq.{SETTINGS.get(name)}":
-        return encode(Unsaved(getattr(value, "__name__", name)))
-    return {"type": name} | {f.name: encode(getattr(value, f.name)) for f in fields(value)}
-
-
-def decode(value: Any) -> Any:
-    """The settings that `encode` wrote."""
-    if isinstance(value, list):
-        return tuple(decode(item) for item in value)
-    if not isinstance(value, dict):
-        return value
-    kind = getattr(import_module(f"bayes_uq.{SETTINGS[value['type']]}"), value["type"])
-    return kind(**{name: decode(item) for name, item in value.items() if name != "type"})
 
 
 def to_bytes(arrays: Weights, metadata: dict[str, str] | None = None) -> bytes:

@@ -1,12 +1,17 @@
 """Write a file so that a reader sees the old contents or the new, never a part."""
 
+import errno
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from bayes_uq.errors import InputError
+from filelock import FileLock, Timeout
+
+from bayes_uq.errors import InputError, RunError
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def refuse_special_file(path: Path) -> None:
@@ -25,10 +30,32 @@ def explain_write_errors(path: Path) -> Iterator[None]:
             f"Cannot write {path}: the folder {path.parent} does not exist. Create it first."
         ) from None
     except OSError as error:
-        raise InputError(
-            f"Cannot write {path}: {error.strerror}. "
-            "Check the path, its permissions and the free disk space, then run again."
-        ) from None
+        problem = f"Cannot write {path}: {error.strerror}."
+        if error.errno in _NO_ROOM:
+            raise RunError(f"{problem} Free some disk space, then run the same again.") from None
+        raise InputError(f"{problem} Check the path and its permissions.") from None
+
+
+def busy(path: Path) -> InputError:
+    """The refusal of an output that another run holds."""
+    return InputError(f"Another run is writing {path}. Wait for it, or choose another output.")
+
+
+@contextmanager
+def reserved(folder: Path) -> Iterator[None]:
+    """Keep other runs from a folder that may not exist yet. The lock ends with the process."""
+    lock = FileLock(folder.with_name(f"{folder.name}.lock"), blocking=False)
+    with explain_write_errors(folder):
+        try:
+            lock.acquire()
+        except Timeout:
+            raise busy(folder) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+        lock.release()
 
 
 def write_atomically(path: str | Path, data: bytes) -> None:

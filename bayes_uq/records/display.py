@@ -1,7 +1,7 @@
 """Showing text in a terminal or a notebook. It is never read as markup or as control codes."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -12,11 +12,33 @@ from bayes_uq.errors import InputError
 # Control characters and those that reorder text.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _SHADES = {0.75: "black on #ff9e9e", 0.5: "black on #ffcf9e", 0.25: "black on #fff3b8"}
+# The classes keep Jupyter from typesetting what stands between two dollar signs.
+_HTML = """<div class="tex2jax_ignore mathjax_ignore">{% if rows %}<table>
+<tr>{% for text in header %}<th style="text-align: left">{{ text }}</th>{% endfor %}</tr>
+{% for row in rows %}<tr>
+{%- for text in row %}<td style="text-align: left">{{ text }}</td>{% endfor -%}
+</tr>
+{% endfor %}</table>{% endif %}{% for note in notes %}<p>{{ note }}</p>{% endfor %}</div>"""
 
 
 def plain(text: str, style: str = "") -> Text:
     """Text on one line, with anything that a terminal would obey spelled out."""
     return Text(_UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text), style)
+
+
+def cell(value: Any) -> str:
+    """A value in a table."""
+    return "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
+
+
+def html_table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], notes: Iterable[str] = ()
+) -> str:
+    """A table for a notebook, with a paragraph for each note."""
+    from jinja2 import Template  # `--help` imports this file
+
+    template = Template(_HTML, autoescape=True, finalize=lambda text: plain(text).plain)
+    return template.render(header=header, rows=list(rows), notes=notes)
 
 
 def shade(record: Mapping[str, Any]) -> Text:

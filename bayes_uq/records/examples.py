@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bayes_uq.errors import InputError
-from bayes_uq.records.rows import COLUMNS, Kind, Row, Rows, check_row, locate
+from bayes_uq.records.rows import COLUMNS, Kind, Row, Rows, check_row, locate, some
 
 
 class Examples(NamedTuple):
@@ -32,9 +32,7 @@ def read_examples(rows: Rows, kind: Kind | None = None) -> Examples:
         [{'question': '2 + 2?', 'choices': ['3', '4'], 'answers': ['4'], 'label': 1}]
     """
     rows = Path(rows) if isinstance(rows, str) else rows
-    located = list(locate(rows, {**COLUMNS["choices"], **COLUMNS["labels"]}))
-    if not located:
-        raise InputError(f"{rows if isinstance(rows, Path) else 'The data'} has no rows.")
+    located = some(locate(rows, {**COLUMNS["choices"], **COLUMNS["labels"]}), rows)
     kind = kind or _kind(located[0][1])
     checked = [_with_target(check_row(row, where, kind), where, kind) for where, row in located]
     return Examples(kind, checked, [where for where, _ in located])

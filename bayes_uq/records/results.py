@@ -7,16 +7,22 @@ row taken out is refused: counting its lines would skip some rows and repeat oth
 
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from io import FileIO
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from filelock import lock_descriptor
 
 from bayes_uq.errors import InputError
-from bayes_uq.records.atomic import explain_write_errors, refuse_special_file, write_atomically
+from bayes_uq.records.atomic import (
+    busy,
+    explain_write_errors,
+    refuse_special_file,
+    write_atomically,
+)
 from bayes_uq.records.rows import Row, Survey
 from bayes_uq.records.tables import Lines, json_lines, open_text
 
@@ -39,6 +45,10 @@ def _is_json(line: bytes) -> bool:
     return True
 
 
+def _sidecar_of(path: Path) -> Path:
+    return path.parent / f"{path.name}.run.json"
+
+
 class Results:
     """An open results file. `done` counts its rows; the next record is for input row `done`."""
 
@@ -47,10 +57,17 @@ class Results:
     ) -> None:
         self.done = 0
         self._path, self._file, self._survey = path, file, survey
-        self._sidecar = path.with_name(f"{path.name}.run.json")
+        self._sidecar = _sidecar_of(path)
         self._settings = json.loads(json.dumps(dict(settings)))  # as they will be read back
         self._checksums = bytearray()
         self._max_rows = 0  # the most rows that the sidecar vouches for
+
+    def complete(self, compute: Callable[[int], Iterable[Row]]) -> Iterator[Row]:
+        """All records: those in the file, and then any of `compute(done)`, which are added."""
+        yield from islice(read_results(self._path), self.done)
+        for record in compute(self.done) if self.done < self._survey.rows else ():
+            self.write(record)
+            yield record
 
     def write(self, record: Mapping[str, Any]) -> None:
         """Append the next row's record and hand it to the operating system."""
@@ -165,9 +182,7 @@ def open_results(
         with explain_write_errors(path):
             # A lock on the file itself needs no lock file, and ends with the process.
             if not lock_descriptor(file.fileno(), blocking=False):
-                raise InputError(
-                    f"Another run is writing {path}. Wait for it, or choose another output file."
-                )
+                raise busy(path)
             if path.stat().st_size:
                 results._resume()
         results._seal()
@@ -176,6 +191,17 @@ def open_results(
         finally:
             with suppress(InputError):  # on a full disk, the last sidecar still serves
                 results._seal()
+
+
+def recorded_settings(path: Path) -> dict[str, Any] | None:
+    """The settings that made a results file, if its sidecar is there."""
+    if not (sidecar := _sidecar_of(path)).is_file():
+        return None
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        run = json.loads(sidecar.read_bytes())
+        if run["format"] <= FORMAT:
+            return dict(run["settings"])
+    raise InputError(f"{sidecar} is damaged, or from a newer bayes_uq. Upgrade, or remove it.")
 
 
 def read_results(path: str | Path) -> Iterator[Row]:

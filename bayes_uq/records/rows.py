@@ -57,6 +57,8 @@ def list_value(value: Any, where: str, example: str) -> list[Any]:
     expected = f"a JSON list such as {example}"
     if isinstance(value, str):
         value = checked(parse(value, where, f"Make it {expected}."), where)
+    elif getattr(value, "ndim", 0) == 1:  # as a data frame holds the lists of a Parquet file
+        value = value.tolist()
     if not isinstance(value, list | tuple):
         raise _wrong(value, where, expected)
     return list(value)
@@ -191,10 +193,19 @@ def locate(rows: Rows, columns: Iterable[str]) -> Iterator[tuple[str, Any]]:
         return read_table(rows, columns=list(columns))
     if isinstance(rows, str) and rows.lower().endswith(SUFFIXES) and Path(rows).is_file():
         raise InputError(f"A string is a question. To read the file, pass Path({rows!r}).")
-    if hasattr(rows, "columns"):  # iterating a data frame would ask its column names
-        raise InputError('Pass a data frame\'s rows: frame.to_dict("records").')
+    if hasattr(rows, "itertuples"):  # pandas
+        rows = rows.to_dict("records")  # type: ignore[attr-defined]
+    elif hasattr(rows, "columns"):  # iterating it would ask its column names
+        raise InputError("Pass a pandas data frame, or this one's rows as a list of dictionaries.")
     listed = rows if isinstance(rows, Iterable) and not isinstance(rows, str | Mapping) else [rows]
     return ((f"Row {number}", row) for number, row in enumerate(listed, 1))
+
+
+def some[T](located: Iterable[T], source: Any) -> list[T]:
+    """All that was read from a source, which may not be empty."""
+    if not (listed := list(located)):
+        raise InputError(f"{source if isinstance(source, Path) else 'The data'} has no rows.")
+    return listed
 
 
 def check_rows(rows: Rows, kind: Kind = "answers") -> list[Row]:

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
+from bayes_uq.checks import check_choice, check_count
 from bayes_uq.errors import InputError
-from bayes_uq.generation.options import Options, check_count
+from bayes_uq.generation.options import Options
 from bayes_uq.scoring.templates import check_templates
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -46,8 +47,7 @@ class Settings(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name, choices in CHOICES.items():
-            if getattr(self, name) not in choices:
-                raise InputError(f"{name} must be one of {choices}, not {getattr(self, name)!r}.")
+            check_choice(name, getattr(self, name), choices)
         check_count("max_reply_tokens", self.max_reply_tokens, 1)
         if not (isinstance(self.surrogate_weight, Real) and 0 <= self.surrogate_weight <= 1):
             raise InputError(f"surrogate_weight must be 0 to 1, not {self.surrogate_weight!r}.")

@@ -1,31 +1,32 @@
 """The table of all scores, and of the evidence that they are made from."""
 
 from collections.abc import Iterator
-from types import ModuleType
+from importlib import import_module
 
-from bayes_uq.scoring import asking, meanings, tokens
-from bayes_uq.scoring.families import (
-    adversarial,
-    claims,
-    consistency,
-    information,
-    posterior,
-    similarity,
-    stated,
-    surrogate,
-    verification,
-)
 from bayes_uq.scoring.steps import Step
 
+# The files whose steps are collected, in the order that they run and are listed.
+_SOURCES = ("meanings", "tokens", "asking")
+_FAMILIES = (
+    "information",
+    "similarity",
+    "consistency",
+    "adversarial",
+    "verification",
+    "claims",
+    "stated",
+    "surrogate",
+    "posterior",
+)
 
-def _steps(module: ModuleType) -> Iterator[Step]:
-    for value in vars(module).values():
+
+def _steps(module: str) -> Iterator[Step]:
+    for value in vars(import_module(f"bayes_uq.scoring.{module}")).values():
         listed = value if isinstance(value, list) else [value]
         yield from (step for step in listed if isinstance(step, Step))
 
 
-_MODULES = [meanings, tokens, asking, information, similarity, consistency, adversarial]
-_MODULES += [verification, claims, stated, surrogate, posterior]
+_MODULES = (*_SOURCES, *(f"families.{name}" for name in _FAMILIES))
 STEPS = {step.name: step for module in _MODULES for step in _steps(module)}
 SCORES = {name: step for name, step in STEPS.items() if step.family}
 DEFAULTS = (

@@ -6,7 +6,7 @@ from scipy import special, stats
 
 import bayes_uq as bq
 from bayes_uq.api.packing import deal
-from bayes_uq.api.recipes import FOR_CLASSIFIERS, RECIPES, Training
+from bayes_uq.api.recipes import FOR_CLASSIFIERS, METHODS, Training
 from bayes_uq.posteriors.batches import AtTargets
 from bayes_uq.records.examples import read_examples
 
@@ -69,7 +69,7 @@ def test_choices_are_fitted_and_scored_by_their_tokens_mean_log_probability(lm):
         bq.score(posterior, QUIZ, scores=["epistemic"])
 
 
-@pytest.mark.parametrize("method", [m for m in RECIPES if m not in FOR_CLASSIFIERS])
+@pytest.mark.parametrize("method", [m for m in METHODS if m not in FOR_CLASSIFIERS])
 def test_every_recipe_adapts_the_top_layers_alone(lm, method):
     posterior = bq.wrap(
         lm, Training(method=method, **SMALL).build(depth=2, steps=9, kind="answers")

@@ -241,7 +241,7 @@ def test_replies_of_a_model_that_llama_cpp_has_replaced_are_not_reused(tmp_path)
 def test_a_damaged_cache_costs_only_what_is_damaged(tmp_path):
     with stand_in(seeded) as server:
         before = texts(Endpoint(server.url, MODEL, cache=tmp_path), query(draws=3))
-        for path in tmp_path.rglob("*.jsonl"):
+        for path in tmp_path.rglob("*.log"):
             path.write_bytes(path.read_bytes()[:-5])
         for cached in (2, 4):
             endpoint = Endpoint(server.url, MODEL, cache=tmp_path)

@@ -163,7 +163,7 @@ def test_the_key_is_in_no_output_log_cache_or_error(monkeypatch, tmp_path, caplo
         with pytest.raises(InputError) as caught:
             ask(endpoint, "5")
     assert replies[0][0].text == "It is [key]"
-    kept = [path.read_text() for path in tmp_path.rglob("*.jsonl")]
+    kept = [path.read_text() for path in tmp_path.rglob("*.log")]
     shown = [replies, traceback.format_exception(caught.value), caplog.text, capfd.readouterr()]
     assert kept and caplog.text and KEY[:12] not in repr([*shown, kept, endpoint, endpoint.usage])
 

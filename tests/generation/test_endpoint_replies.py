@@ -1,10 +1,14 @@
 """The shapes that servers give a choice."""
 
 import json
+from contextlib import suppress
 
+import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from bayes_uq.generation.endpoint_replies import Choice, as_completion, read_choice
+from bayes_uq.generation.endpoint_replies import MALFORMED, Choice, as_completion, read_choice
 from bayes_uq.generation.remote import QueryError
 from tests.stand_in import entry
 
@@ -113,3 +117,51 @@ def test_a_reply_without_an_answer_says_why(choice, message, as_sample):
             read(choice, sample=True)
     else:
         assert read(choice, sample=True).text == as_sample
+
+
+JSON = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.floats()
+    | st.text(max_size=4)
+    | st.sampled_from([-1, 300, 10**400]),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner, max_size=2)
+    ),
+    max_leaves=4,
+)
+SOUND = [
+    chat("".join(THOUGHT) + "Au.", [*THOUGHT, "Au", "."], refusal=None),
+    chat([{"type": "text", "text": "金"}], [b"\xe9\x87", b"\x91"]),
+    {
+        "text": "Au",
+        "logprobs": {"tokens": ["Au"], "token_logprobs": [-1], "top_logprobs": [{"A": -2}]},
+    },
+]
+
+
+def mutated(value, data):
+    """The value with any one part of it replaced."""
+    if not (isinstance(value, dict | list) and value) or data.draw(st.integers(0, 9)) == 9:
+        return data.draw(JSON)
+    value = value.copy()
+    place = data.draw(
+        st.sampled_from(list(value) if isinstance(value, dict) else range(len(value)))
+    )
+    value[place] = mutated(value[place], data)
+    return value
+
+
+@settings(max_examples=600, derandomize=True, deadline=None)
+@given(st.sampled_from(SOUND), st.data())
+def test_any_choice_is_refused_or_gives_text_and_true_log_probabilities(sound, data):
+    try:
+        kept = Choice(*json.loads(json.dumps(read_choice(mutated(sound, data)))))
+    except MALFORMED:
+        return
+    with suppress(QueryError):
+        found = as_completion(kept, ["."], sample=data.draw(st.booleans()))
+        found.text.encode()
+        if found.log_probs is not None:
+            assert found.log_probs.shape == (1, len(found.pieces))
+            assert (np.isfinite(found.log_probs) & (found.log_probs <= 0)).all()

@@ -14,8 +14,8 @@ from scipy import special, stats
 
 import bayes_uq as bq
 from bayes_uq.models.decoder import Decoder, DecoderConfig
-from bayes_uq.posteriors.saving import decode, encode
-from bayes_uq.posteriors.swag import SWAG, no_moments, record
+from bayes_uq.posteriors.encoding import decode, encode
+from bayes_uq.posteriors.methods.swag import SWAG, no_moments, record
 from tests.posteriors.conjugate import KEY, MEAN, X, Y, fit_line, kernels, line
 from tests.transformer import Transformer
 

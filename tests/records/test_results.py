@@ -175,6 +175,6 @@ with open_results({str(path)!r}, survey={SURVEY}, settings={SETTINGS}) as result
         results.write(record)
 """
     failed = subprocess.run([sys.executable, "-B", "-c", code], capture_output=True, text=True)
-    assert "InputError: Cannot write" in failed.stderr
+    assert "RunError: Cannot write" in failed.stderr
     assert 0 < run(path) < 60
     assert list(read_results(path)) == RECORDS

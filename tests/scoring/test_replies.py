@@ -113,6 +113,7 @@ def test_any_reply_gives_a_probability_or_nothing_and_sentences_lose_no_text(rep
     values = [read(reply) for read in [*readers, replies.read_verdict]] + replies.read_steps(reply)
     values += [guess.confidence for guess in replies.read_guesses(reply)]
     assert all(value is None or 0 <= value <= 1 for value in values)
+    assert all(item and "\n" not in item for item in replies.read_items(reply))
     assert "".join("".join(reply[a:b] for a, b in sentences(reply)).split()) == "".join(
         reply.split()
     )

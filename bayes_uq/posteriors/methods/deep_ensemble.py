@@ -14,16 +14,17 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import Weights, split
 from bayes_uq.layers.select import intercept
+from bayes_uq.posteriors.ensemble import Ensemble
 from bayes_uq.posteriors.posterior import Posterior, wrap
-from bayes_uq.posteriors.subspace import Placement, Subspace, require_positive, stack, take
+from bayes_uq.posteriors.subspace import Placement, require_positive, stack, take
 
 if TYPE_CHECKING:
     from bayes_uq.posteriors.training import Problem, State
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeepEnsemble(Subspace):
-    """See `deep_ensemble`. Its `params` are the members, stacked; the first is the centre."""
+class DeepEnsemble(Ensemble):
+    """See `deep_ensemble`."""
 
     members: int = 5
     bagging: bool = False
@@ -34,15 +35,6 @@ class DeepEnsemble(Subspace):
         first = self.initial(model)
         others = [self.restart(first, jax.random.fold_in(key, m)) for m in range(1, self.members)]
         return model, stack([first, *others])
-
-    def draw(self, params: Weights, key: PRNGKeyArray, index: Int[Array, ""]) -> Weights:
-        return take(params, index)
-
-    def centre(self, params: Weights) -> Weights:
-        return take(params, 0)
-
-    def size(self, params: Weights) -> int:
-        return self.members
 
     @property
     def replicas(self) -> int:

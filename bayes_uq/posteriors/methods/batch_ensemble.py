@@ -14,15 +14,16 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import Weights, variables
 from bayes_uq.layers.rank_one import FastWeight
+from bayes_uq.posteriors.ensemble import Ensemble
 from bayes_uq.posteriors.posterior import Posterior
-from bayes_uq.posteriors.subspace import On, Placement, Subspace, require_positive, take
+from bayes_uq.posteriors.subspace import On, Placement, Subspace, require_positive
 
 if TYPE_CHECKING:
     from bayes_uq.posteriors.training import Problem, State
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchEnsemble(Subspace):
+class BatchEnsemble(Ensemble):
     """See `batch_ensemble`. Its `params` are the fast weights, stacked."""
 
     on: On = "rank_one"
@@ -47,15 +48,6 @@ class BatchEnsemble(Subspace):
         if self.rank is not None:
             return super().pick(placed)
         return {name: v for name, v in variables(placed).items() if isinstance(v, nnx.Param)}
-
-    def draw(self, params: Weights, key: PRNGKeyArray, index: Int[Array, ""]) -> Weights:
-        return take(params, index)
-
-    def centre(self, params: Weights) -> Weights:
-        return take(params, 0)
-
-    def size(self, params: Weights) -> int:
-        return self.members
 
     @property
     def updates_state(self) -> bool:
