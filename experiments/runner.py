@@ -64,9 +64,13 @@ class Experiment:
             if not (options.redo and re.search(options.redo, cell))
         }
 
+    def wants(self, cell: str) -> bool:
+        """Whether a cell is neither known nor left out by `--only`."""
+        return cell not in self.cells and bool(re.search(self._options.only, cell))
+
     def measure(self, cell: str, function: Callable[..., Any], *inputs: Any) -> None:
-        """Save `function(*inputs)` as a cell, unless it is known or left out by `--only`."""
-        if cell in self.cells or not re.search(self._options.only, cell):
+        """Save `function(*inputs)` as a cell, if it is wanted."""
+        if not self.wants(cell):
             return
         self.cells[cell] = function(*inputs)
         print(cell, self.cells[cell], flush=True)

@@ -11,8 +11,8 @@ if jax.default_backend() != "cpu":
 
 
 def pytest_collection_modifyitems(items):
-    """Start the two longest tests first, so that parallel workers finish together."""
-    items.sort(key=lambda item: item.path.name not in ("test_meshes.py", "test_notebooks.py"))
+    """Start the longest test first, so that parallel workers finish together."""
+    items.sort(key=lambda item: item.path.name != "test_meshes.py")
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,13 @@
-"""The manual's examples run, its links lead somewhere, and its table of folders is true."""
+"""The manual's examples run, its links lead somewhere, and its tables of names are true."""
 
 import ast
 import re
 from pathlib import Path
 
 import pytest
+
+import bayes_uq as bq
+from bayes_uq.scoring.table import SCORES
 
 PAGES = sorted(Path("docs").glob("*.md"))
 
@@ -38,8 +41,35 @@ def test_links_resolve_and_the_readme_lists_every_page():
 
 def test_folders_import_only_from_those_above_them():
     table = Path("docs/architecture.md").read_text("utf-8")
-    order = ["errors", *re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE)]
-    for path in Path("bayes_uq").glob("*/*.py"):
+    order = ["errors", "checks", *re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE)]
+    for path in Path("bayes_uq").glob("*/**/*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("bayes_uq."):
-                assert order.index(node.module.split(".")[1]) <= order.index(path.parent.name), path
+            if not isinstance(node, ast.Import | ast.ImportFrom):
+                continue
+            assert not getattr(node, "level", 0), f"{path} has a relative import"
+            for name in (f"{getattr(node, 'module', '')}.{alias.name}" for alias in node.names):
+                package, *rest = name.strip(".").split(".")
+                if package == "bayes_uq":
+                    assert rest and order.index(rest[0]) <= order.index(path.parts[1]), path
+
+
+def test_the_site_and_the_reference_leave_nothing_out():
+    assert set(re.findall(r"\w+\.md", Path("mkdocs.yml").read_text())) == {p.name for p in PAGES}
+    listed = re.findall(r"^::: .*\.(\w+)$", Path("docs/reference.md").read_text(), re.MULTILINE)
+    assert set(bq.__all__) <= set(listed)
+
+
+def test_each_method_of_the_survey_names_code_and_a_test_that_exist():
+    text = Path("docs/survey.md").read_text("utf-8")
+    rows = [line.split("|") for line in re.findall(r"^\| \d.*", text, re.MULTILINE)]
+    assert len(rows) > 40
+    for *_, names, test, _ in rows:
+        assert set(re.findall("`(.*?)`", names)) <= {*SCORES, *(f"bq.{n}" for n in bq.__all__)}
+        file, function = re.findall("`(.*?)`", test)
+        assert f"def {function}(" in Path("tests", file).read_text("utf-8")
+
+
+def test_the_scores_that_replace_the_peers_exist():
+    text = Path("docs/migrating.md").read_text("utf-8")
+    cells = re.findall(r"^\|.*\|(.*)\|$", text, re.MULTILINE)
+    assert set(re.findall("`([a-z_]+)`", " ".join(cells))) - set(SCORES) == {"answer", "samples"}

@@ -68,7 +68,7 @@ def calibrate(
         log: Is told before a model is run.
         **marking: As for `evaluate`.
 
-    Example:
+    Examples:
         >>> rows = [{"entropy": u, "correct": u * 7 % 100 > u} for u in range(100)]
         >>> calibration = calibrate(rows)
         >>> calibration.apply({"scores": {"entropy": 90}})["scores"]["error_probability"] > 0.8

@@ -47,7 +47,7 @@ def evaluate(
         A dictionary with `accuracy`, a `verdict` in words, and each score's metrics under
         `scores`, the best first. What cannot be measured is `None`, with the reason in `notes`.
 
-    Example:
+    Examples:
         >>> rows = [{"entropy": u, "correct": u < 2 or u == 3} for u in range(6)]
         >>> round(evaluate(rows)["scores"]["entropy"]["auroc"], 3)
         0.889

@@ -57,7 +57,7 @@ def fine_tune(
         **options: The fields of `Training`: `method`, `steps`, `batch_size`, `accumulate`,
             `remat`, `learning_rate`, `members`, `rank`, `layers`, `system`, `stop` and `seed`.
 
-    Example:
+    Examples:
         >>> import bayes_uq as bq
         >>> rows = [{"question": "Who wrote Hamlet?", "answers": ["Shakespeare"]}]
         >>> posterior = bq.fine_tune("tests/data/checkpoints/smollm2", rows, members=2, steps=2)

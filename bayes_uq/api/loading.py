@@ -36,7 +36,7 @@ def load(
     With a `mesh` such as "data=2,model=2", scoring and fitting run on it: `model` splits the
     weights, and `data` holds copies that share the rows. By default all devices are used.
 
-    Example:
+    Examples:
         >>> load("tests/data/checkpoints/smollm2", dtype="float32")
         LanguageModel('tests/data/checkpoints/smollm2', float32)
     """

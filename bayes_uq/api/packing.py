@@ -202,7 +202,7 @@ def deal(sizes: Int[np.ndarray, "examples measures"], per_row: int) -> list[list
     A row has about `per_row` examples, or as many as it takes to match the largest example. Large
     examples go first, each to the row that it leaves least full.
 
-    Example:
+    Examples:
         >>> sorted(map(sorted, deal(np.array([[4], [1], [3], [2]]), 2)))
         [[0, 1], [2, 3]]
     """

@@ -61,7 +61,7 @@ def score(
         Each row with `answer`, `samples` and `scores`. What could not be computed is `None`, with
         the reason under `errors`.
 
-    Example:
+    Examples:
         >>> import bayes_uq as bq
         >>> lm = bq.load("tests/data/checkpoints/smollm2", dtype="float32")
         >>> sorted(bq.score(lm, ["Who wrote Hamlet?"], samples=0)[0]["scores"])
@@ -182,7 +182,7 @@ def generate(model: Any, rows: Rows, **options: Any) -> list[Generation]:
     instead of generated. With a posterior the centre gives the answer, the members take turns at
     drawing the samples, and `log_probs` has a row for each member.
 
-    Example:
+    Examples:
         >>> import bayes_uq as bq
         >>> lm = bq.load("tests/data/checkpoints/smollm2", dtype="float32")
         >>> [(answer, samples)] = bq.generate(lm, ["Who?"], samples=3, max_new_tokens=2)

@@ -91,7 +91,7 @@ def embed(
 ) -> Features:
     """Each text's vector from a frozen model, with length 1. The options are those of `Embedder`.
 
-    Example:
+    Examples:
         >>> embed(["Hello", "Goodbye"], "tests/data/checkpoints/bert", dtype="float32").ndim
         2
     """

@@ -120,7 +120,7 @@ class Tagger:
 def spans(tags: Sequence[str]) -> list[tuple[int, int, str]]:
     """Each entity's start, end and type. As in conlleval, a stray I- tag begins one.
 
-    Example:
+    Examples:
         >>> spans(["B-PER", "I-PER", "B-PER", "O", "I-LOC"])
         [(0, 2, 'PER'), (2, 3, 'PER'), (4, 5, 'LOC')]
     """

@@ -94,7 +94,7 @@ def granola(
         least_f1: The token F1 from which an answer matches.
         decay: λ. An answer that first matches level i, from 0, is `exp(-λ i)` informative.
 
-    Example:
+    Examples:
         >>> granola(["Ulm", "Germany", "Rome", "I don't know"], [["Ulm", "Germany"]] * 4)
         Granola(accuracy=0.5, informativeness=0.375, abstentions=0.25)
     """

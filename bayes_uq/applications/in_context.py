@@ -76,7 +76,7 @@ def choose_examples(
 def with_examples(examples: Sequence[Row], rows: Rows) -> list[Row]:
     """Rows for `score` whose `messages` show the examples, with their first `answers`, first.
 
-    Example:
+    Examples:
         >>> [row] = with_examples([{"question": "2 + 2?", "answers": ["4"]}], ["3 + 3?"])
         >>> [message["content"] for message in row["messages"][1:]]
         ['Question: 2 + 2?', '4', 'Question: 3 + 3?']

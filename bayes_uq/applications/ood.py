@@ -74,7 +74,7 @@ def fit_detector(
         false_alarms: The share of new in-distribution rows that may exceed the threshold, on
             average. A fifth of the rows, up to 1,000, are held out of the fit to set it.
 
-    Example:
+    Examples:
         >>> detector = fit_detector(np.random.default_rng(0).normal(size=(200, 2)))
         >>> (detector(np.array([[0, 0], [9, 9]])) > detector.threshold).tolist()
         [False, True]

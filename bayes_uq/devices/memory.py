@@ -26,7 +26,7 @@ def _statistics(device: jax.Device | None) -> dict[str, int]:
 def bytes_per_device(arrays: PyTree) -> int:
     """What each device holds of these arrays, or of abstract ones. A tied array counts once.
 
-    Example:
+    Examples:
         >>> bytes_per_device([jax.ShapeDtypeStruct((2, 3), "float32")])
         24
     """

@@ -26,7 +26,7 @@ def make_mesh(mesh: MeshLike, weight_bytes: int = 0) -> Mesh | None:
 
     By default all devices are used, with `model` just wide enough for weights of this size.
 
-    Example:
+    Examples:
         >>> make_mesh("data=1,model=1") is None
         True
     """

@@ -37,7 +37,7 @@ def risk_threshold(
     `1 - confidence`. The result is `None` if no threshold can be shown to hold. A missing score is
     never under it. The candidates are quantiles of `reference`: the same score on other rows.
 
-    Example:
+    Examples:
         >>> score = np.linspace(0, 1, 1001)
         >>> round(risk_threshold(score, score < 0.5, reference=score, risk=0.1), 2)
         0.52

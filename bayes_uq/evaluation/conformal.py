@@ -60,7 +60,7 @@ def conformal_sets(
     empty. "adaptive" keeps the likeliest classes up to a total probability (Romano et al. 2020,
     without their randomising): sets are never empty, and on average larger.
 
-    Example:
+    Examples:
         >>> sets = conformal_sets([[0.8, 0.2], [0.6, 0.4], [0.1, 0.9]], [0, 1, 1], coverage=0.75)
         >>> sets([[0.45, 0.55], [0.7, 0.2, 0.1]])
         [[1, 0], [0]]
@@ -140,7 +140,7 @@ def conformal_intervals(
     With the model's `std` they are wider where it is less sure; without, all are equally wide.
     Each output has its own width and its own guarantee.
 
-    Example:
+    Examples:
         >>> intervals = conformal_intervals([0, 0, 0], [1, -2, 0.5], coverage=0.75)
         >>> intervals([10.0])
         (array([8.]), array([12.]))

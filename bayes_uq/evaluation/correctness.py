@@ -53,7 +53,7 @@ _DECLINED = "The question cannot be answered. Does the proposed answer say so, o
 def declines(answer: str) -> bool:
     """Whether an answer is empty or says, in English, that it has none to give.
 
-    Example:
+    Examples:
         >>> [declines(text) for text in ("I don't know.", "Not stated.", "Unknown Pleasures")]
         [True, True, False]
     """
@@ -68,7 +68,7 @@ def exact_match(answer: str, accepted: str) -> bool:
 def token_f1(answer: str, accepted: str) -> float:
     """The F1 of the words that they share, as in SQuAD (Rajpurkar et al. 2016).
 
-    Example:
+    Examples:
         >>> token_f1("the Eiffel Tower in Paris", "Eiffel Tower")
         0.6666666666666666
     """
@@ -82,7 +82,7 @@ def contains(answer: str, accepted: str, question: str = "") -> bool:
     English plurals and small numerals are folded. A "this or that" that only repeats the question
     names neither.
 
-    Example:
+    Examples:
         >>> [contains(a, "Paris") for a in ("The answer is Paris.", "Not Paris.", "A comparison")]
         [True, False, False]
     """

@@ -21,7 +21,7 @@ def auroc(uncertainty: ArrayLike, correct: ArrayLike) -> float | None:
     A missing score (`None` or NaN) ranks as the most uncertain. Without both right and wrong
     answers the result is `None`.
 
-    Example:
+    Examples:
         >>> auroc([0.1, 0.5, 0.5, None], [True, True, False, False])
         0.875
     """
@@ -34,7 +34,7 @@ def auroc(uncertainty: ArrayLike, correct: ArrayLike) -> float | None:
 def aupr(uncertainty: ArrayLike, correct: ArrayLike) -> float | None:
     """Average precision at finding the wrong answers. A useless score gets the share of errors.
 
-    Example:
+    Examples:
         >>> aupr([0.1, 0.2, 0.3, 0.4], [False, True, True, False])
         0.75
     """
@@ -47,7 +47,7 @@ def aupr(uncertainty: ArrayLike, correct: ArrayLike) -> float | None:
 def risk_coverage(uncertainty: ArrayLike, quality: ArrayLike) -> Float[np.ndarray, " n"]:
     """The share of errors among the k surest answers, for k = 1 to n. `quality` is in [0, 1].
 
-    Example:
+    Examples:
         >>> risk_coverage([0.1, 0.5, 0.5, 0.9], [1, 1, 0, 0]).round(2).tolist()
         [0.0, 0.25, 0.33, 0.5]
     """
@@ -67,7 +67,7 @@ def prr(uncertainty: ArrayLike, quality: ArrayLike, *, max_rejection: float = 1.
     averaged over rejecting up to `max_rejection` of them. If even an oracle gains nothing, as with
     equal qualities, the result is `None`.
 
-    Example:
+    Examples:
         >>> prr([0.1, 0.2, 0.9], [1, 1, 0])
         1.0
     """
@@ -85,7 +85,7 @@ def ece(confidence: ArrayLike, correct: ArrayLike, *, bins: int = 10) -> float:
 
     The bins are equally wide and closed on the right, `(low, high]`; 0 joins the first.
 
-    Example:
+    Examples:
         >>> ece([0.75, 0.75, 1.0, 1.0], [True, False, True, True])
         0.125
     """

@@ -115,7 +115,7 @@ def lay_out_grid(spans: Sequence[Span], size: int) -> Grid:
 def round_up(count: int) -> int:
     """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on.
 
-    Example:
+    Examples:
         >>> round_up(512), round_up(513), round_up(769)
         (512, 768, 1024)
     """

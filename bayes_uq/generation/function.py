@@ -38,7 +38,7 @@ class Function:
         concurrency: The most calls at once: by default 32 if it is async, and else 1, in the
             caller's thread, since it may not be safe in others.
 
-    Example:
+    Examples:
         >>> from bayes_uq.generation.options import Options
         >>> shout = Function(lambda prompt: prompt.upper())
         >>> [(answer,)] = shout.complete([Query({"prompt": "au. ag"}, Options(stop="."))])

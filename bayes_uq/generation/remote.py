@@ -75,7 +75,7 @@ def trim(whole: Completion, stop: Sequence[str], *, reasoned: bool = False) -> C
     It has the tokens that wrote it and the one that ended it, or none if those cannot be told from
     the rest. `reasoned` says that reasoning has left the text, though maybe not the tokens.
 
-    Example:
+    Examples:
         >>> trim(Completion("<think>Gold.</think> Au. It is"), ["."]).text
         'Au'
     """

@@ -32,7 +32,7 @@ _intern = lru_cache(maxsize=256)(Graph)
 def split(model: nnx.Module) -> tuple[Graph, Weights]:
     """A model's structure, and its arrays by dotted path. A tied array appears once.
 
-    Example:
+    Examples:
         >>> graph, weights = split(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
         >>> sorted(weights), graph.merge(weights).out_features
         (['bias', 'kernel'], 3)

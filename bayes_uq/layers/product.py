@@ -24,7 +24,7 @@ def product(
 
     It multiplies in the kernel's dtype, and sums and returns in float32. So do its derivatives.
 
-    Example:
+    Examples:
         >>> product(jnp.ones(2), jnp.ones((2, 3), jnp.bfloat16))
         Array([2., 2., 2.], dtype=float32)
     """

@@ -33,7 +33,7 @@ def select(
     `"layers.3[01]"` all work. One that matches nothing is an error, since the result would be a
     posterior without spread.
 
-    Example:
+    Examples:
         >>> attention = nnx.MultiHeadAttention(2, 4, decode=False, rngs=nnx.Rngs(0))
         >>> list(select(attention, ["query", "val*"]))
         ['query', 'value']

@@ -18,7 +18,7 @@ _BY_INPUTS = {"o_proj", "down_proj"}
 def split_axes(model: nnx.Module) -> dict[str, int]:
     """By weight, its axis counted from the end, so that stacked members are split alike.
 
-    Example:
+    Examples:
         >>> split_axes(nnx.Linear(2, 4, rngs=nnx.Rngs(0)))
         {'kernel': -1}
     """

@@ -24,7 +24,7 @@ def bound_norm(
 
     Unlike `nnx.SpectralNorm`, it leaves a matrix that is within the bound as it is.
 
-    Example:
+    Examples:
         >>> matrix = jnp.diag(jnp.array([4.0, 1.0]))
         >>> bound_norm(matrix, jnp.array([1.0, 0.0]), 2.0)[0].diagonal().tolist()
         [2.0, 0.5]

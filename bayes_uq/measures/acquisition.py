@@ -33,7 +33,7 @@ def stochastic_batch(
 
     The weights are `score^β` for "power", `exp(β score)` for "softmax" and `rank^-β` for "rank".
 
-    Example:
+    Examples:
         >>> stochastic_batch(np.r_[0.1, 0.9, 0.5], 2, key=jax.random.key(0), beta=1e3).tolist()
         [1, 2]
     """
@@ -66,7 +66,7 @@ def batch_bald(
     Returns:
         The places of the picks, in order, and the gain of each in nats.
 
-    Example:
+    Examples:
         >>> first = np.array([[1, 1, 0.9], [1, 1, 0.1], [0, 0, 0.9], [0, 0, 0.1]])
         >>> logits = np.log(np.stack([first, 1 - first], -1) + 1e-30)
         >>> picks, gains = batch_bald(logits, 2, key=jax.random.key(0))

@@ -27,7 +27,7 @@ def reverse_mutual_information(
 
     Unbounded, and infinite if one member rules out a class that another allows.
 
-    Example:
+    Examples:
         >>> logits = jnp.log(jnp.array([[0.9, 0.1], [0.5, 0.5]]))
         >>> print(f"{reverse_mutual_information(logits):.4f}")
         0.1180
@@ -50,7 +50,7 @@ def expected_pairwise_kl(
 
     It equals mutual information plus its reverse, so no pairs are formed.
 
-    Example:
+    Examples:
         >>> print(f"{expected_pairwise_kl(jnp.log(jnp.array([[0.9, 0.1], [0.5, 0.5]]))):.4f}")
         0.2197
     """
@@ -64,7 +64,7 @@ def decompose_labelwise(logits: Float[ArrayLike, "members *batch classes"]) -> D
     $$ 1 - \sum_c \bar p_c^2
        = \tfrac1S \sum_{s,c} p_{sc} (1 - p_{sc}) + \sum_c \mathrm{Var}_s(p_{sc}) $$
 
-    Example:
+    Examples:
         >>> u = decompose_labelwise(jnp.log(jnp.array([[0.9, 0.1], [0.5, 0.5]])))
         >>> print(f"{u.total:.2f} = {u.aleatoric:.2f} + {u.epistemic:.2f}")
         0.42 = 0.34 + 0.08
@@ -81,7 +81,7 @@ def decompose_labelwise(logits: Float[ArrayLike, "members *batch classes"]) -> D
 def variation_ratio(logits: Float[ArrayLike, "members *batch classes"]) -> Float[Array, "*batch"]:
     """The share of members whose top class is not the most common top class.
 
-    Example:
+    Examples:
         >>> print(variation_ratio(jnp.array([[1.0, 0], [2, 0], [3, 0], [0, 1]])))
         0.25
     """

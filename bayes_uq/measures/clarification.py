@@ -33,7 +33,7 @@ def split_by_reading(meanings: Int[np.ndarray, "readings samples"]) -> tuple[flo
     all answers differ it is `log(readings)`. The excess takes off its mean over random deals of the
     same samples to the readings.
 
-    Example:
+    Examples:
         >>> [round(part, 3) for part in split_by_reading(np.array([[0, 1], [2, 3]]))]
         [0.693, 0.693, 0.0]
     """

@@ -38,7 +38,7 @@ def fit_class_gp(features: Features, labels: Int[np.ndarray, " rows"], classes: 
 def class_means(gp: ClassGP, features: Features) -> Float[np.ndarray, "rows classes"]:
     """Each class's posterior mean.
 
-    Example:
+    Examples:
         >>> gp = fit_class_gp(np.c_[[-1.0, 1.0]], np.r_[0, 1], 2)
         >>> class_means(gp, np.c_[[1.0, 99.0]]).round(2).tolist()
         [[0.0, 0.95], [0.0, 0.0]]

@@ -81,7 +81,7 @@ def _softmax(logits: Array) -> tuple[Array, Array]:
 def entropy(logits: Float[ArrayLike, "*batch classes"]) -> Float[Array, "*batch"]:
     r"""Shannon entropy $-\sum_c p_c \log p_c$ of `softmax(logits)`, in nats.
 
-    Example:
+    Examples:
         >>> print(f"{entropy(jnp.zeros(4)):.4f}")
         1.3863
     """
@@ -99,7 +99,7 @@ def mixture_log_probs(
 
     `log_weights` is as in `decompose`.
 
-    Example:
+    Examples:
         >>> logits = jnp.log(jnp.array([[0.9, 0.1], [0.5, 0.5]]))
         >>> [f"{p:.2f}" for p in jnp.exp(mixture_log_probs(logits))]
         ['0.70', '0.30']
@@ -148,7 +148,7 @@ def decompose(
         logits: Logits or log-probabilities, members first and classes last.
         log_weights: Unnormalised, of shape [members] or [members, *batch]. Equal by default.
 
-    Example:
+    Examples:
         >>> u = decompose(jnp.log(jnp.array([[0.9, 0.1], [0.5, 0.5]])))
         >>> print(f"{u.total:.4f} = {u.aleatoric:.4f} + {u.epistemic:.4f}")
         0.6109 = 0.5091 + 0.1017
@@ -165,7 +165,7 @@ def decompose(
 def decompose_bernoulli(logits: Float[ArrayLike, "members *batch"]) -> Decomposition:
     """`decompose` for sigmoid outputs: each entry is the log-odds of its own yes-or-no label.
 
-    Example:
+    Examples:
         >>> u = decompose_bernoulli(jnp.log(jnp.array([9, 1 / 9])))
         >>> print(f"{u.total:.4f} = {u.aleatoric:.4f} + {u.epistemic:.4f}")
         0.6931 = 0.3251 + 0.3681
@@ -186,7 +186,7 @@ def decompose_variance(
     is the law of total variance: aleatoric plus epistemic (Depeweg et al. 2018). `variances`
     is a scalar or has as many axes as `means`; without it the aleatoric part is 0.
 
-    Example:
+    Examples:
         >>> u = decompose_variance(jnp.array([10000.0, 10001.0]), jnp.array([1.0, 3.0]))
         >>> print(u.total, u.aleatoric, u.epistemic)
         2.25 2.0 0.25

@@ -18,7 +18,7 @@ def forecast_entropy(sizes: tuple[int, ...], total: int) -> tuple[float, float]:
     probability θ / (θ + n) and otherwise repeats one of them; θ is inferred from `sizes`. The
     futures are simulated from fixed random numbers, so this is a function of its arguments.
 
-    Example:
+    Examples:
         >>> [round(x, 4) for x in forecast_entropy((5, 5), 10)]
         [0.6931, 0.0]
     """

@@ -51,7 +51,7 @@ def _projector(laplacian: Array, threshold: float) -> Array:
 def eigv(entailment: Float[ArrayLike, "*batch m m"]) -> Float[Array, "*batch"]:
     r"""$\sum_k \max(0, 1 - \lambda_k)$ over L's eigenvalues: a soft count of meanings, 1 to m.
 
-    Example:
+    Examples:
         >>> print(f"{eigv(jnp.ones((4, 4))):.2f} {eigv(jnp.eye(4)):.2f}")
         1.00 4.00
     """
@@ -63,7 +63,7 @@ def eigv(entailment: Float[ArrayLike, "*batch m m"]) -> Float[Array, "*batch"]:
 def degree(entailment: Float[ArrayLike, "*batch m m"]) -> Float[Array, "*batch"]:
     r"""$1 - \sum_{ij} W_{ij} / m^2$, the mean distance between answers: 0 to 1 - 1/m.
 
-    Example:
+    Examples:
         >>> print(degree(jnp.ones((4, 4))), degree(jnp.eye(4)))
         0.0 0.75
     """
@@ -79,7 +79,7 @@ def eccentricity(
     $v_i$ is row $i$ of L's eigenvectors with eigenvalues below `threshold`. With k of them the
     score is near sqrt(k - 1), so it jumps when an eigenvalue crosses the threshold.
 
-    Example:
+    Examples:
         >>> print(f"{eccentricity(jnp.ones((5, 5))):.2f} {eccentricity(jnp.eye(5)):.2f}")
         0.00 2.00
     """
@@ -110,7 +110,7 @@ def kernel_entropy(
     Edges sum both directions, and $K = e^{-t (D - W)}$ is scaled to a diagonal of 1/m. Values are
     comparable only at equal m, and are above 0 even if all agree.
 
-    Example:
+    Examples:
         >>> print(f"{kernel_entropy(jnp.ones((5, 5))):.2f} {kernel_entropy(jnp.eye(5)):.2f}")
         0.68 1.61
     """
@@ -126,7 +126,7 @@ def kernel_entropy(
 def connected_components(edges: Bool[ArrayLike, "*batch m m"]) -> Int[Array, "*batch"]:
     """How many sets the answers fall into, if an edge needs both of its directions.
 
-    Example:
+    Examples:
         >>> print(connected_components(jnp.array([[1, 1, 0], [1, 1, 1], [0, 0, 1]]) > 0))
         2
     """

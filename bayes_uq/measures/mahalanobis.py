@@ -52,7 +52,7 @@ def mahalanobis(
 ) -> Float[np.ndarray, "rows classes"]:
     r"""The squared distance $(z - \mu_c)^\top \Sigma^{-1} (z - \mu_c)$ from each class.
 
-    Example:
+    Examples:
         >>> fitted = fit_gaussians(np.c_[[-3, -1, 1, 3]], np.r_[0, 0, 1, 1])
         >>> mahalanobis(fitted, np.c_[[0, 2, 5]]).min(1).tolist()
         [4.0, 0.0, 9.0]

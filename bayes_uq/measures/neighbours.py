@@ -19,7 +19,7 @@ def neighbours_vote(
 
     `d` is the Euclidean distance, and `v` the rows' mean squared distance from their mean.
 
-    Example:
+    Examples:
         >>> neighbours_vote(np.c_[[-1, 1]], np.r_[0, 1], np.c_[[0, 0.25]], classes=2).round(2)
         array([[0.5 , 0.5 ],
                [0.12, 0.88]])

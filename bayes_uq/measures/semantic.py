@@ -18,7 +18,7 @@ def semantic_entropy(
     duplicates. Samples with equal `clusters` share a meaning; the labels may be any integers.
     A sample with $\ell_i = -\infty$ is left out, which serves for padding.
 
-    Example:
+    Examples:
         >>> likelihoods = jnp.array([0.6, 0.6, 0.6, 0.3, 0.1])
         >>> print(f"{semantic_entropy(jnp.log(likelihoods), jnp.array([0, 0, 0, 0, 1])):.4f}")
         0.1849
@@ -37,7 +37,7 @@ def semantic_entropy(
 def discrete_semantic_entropy(clusters: Int[ArrayLike, "*batch samples"]) -> Float[Array, "*batch"]:
     """`semantic_entropy` with each meaning's share of the samples as its probability, in nats.
 
-    Example:
+    Examples:
         >>> print(f"{discrete_semantic_entropy(jnp.array([0, 0, 0, 0, 1])):.4f}")
         0.5004
     """
@@ -67,7 +67,7 @@ def decompose_meanings(
         log_likelihoods: Of whole samples, drawn at temperature 1. Keep duplicates.
         clusters: Equal for samples that share a meaning, and from 0 to `samples - 1`.
 
-    Example:
+    Examples:
         >>> likelihoods = jnp.array([[0.9, 0.1], [0.1, 0.9]])
         >>> u = decompose_meanings(jnp.log(likelihoods), jnp.array([0, 1]))
         >>> print(f"{u.total:.4f} = {u.aleatoric:.4f} + {u.epistemic:.4f}")
@@ -90,7 +90,7 @@ def sentence_sar(
 
     Samples lend their probability to similar ones. It is no entropy, and usually negative.
 
-    Example:
+    Examples:
         >>> print(f"{sentence_sar(jnp.array([-900.0, -902.0]), jnp.eye(2)):.1f}")
         901.0
     """
@@ -116,7 +116,7 @@ def eigenscore(
 ) -> Float[Array, "*batch"]:
     r"""$\tfrac1m \log\det(Z Z^\top + \alpha I)$, each row of Z less its mean (Chen et al. 2024).
 
-    Example:
+    Examples:
         >>> print(f"{eigenscore(jnp.array([[1, 0, 2, -1]] * 3)):.4f}")
         -3.7025
     """

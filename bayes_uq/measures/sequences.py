@@ -42,7 +42,7 @@ def decompose_tokens(
     by its likelihood of the prefix, $w_s \propto p_s(y_{<t})$ (Malinin and Gales 2021). For equal
     weights at every step, their product of averages, call `decompose(logits)`.
 
-    Example:
+    Examples:
         >>> logits = jnp.log(jnp.array([[[0.9, 0.1]] * 2, [[0.1, 0.9]] * 2]))
         >>> [f"{x:.4f}" for x in decompose_tokens(logits, jnp.array([0, 0])).epistemic]
         ['0.3681', '0.1463']
@@ -77,7 +77,7 @@ def decompose_sequence(
     Averaged over sequences sampled from the mixture, this is the exact decomposition of the
     distribution over sequences. On a greedy answer it is a score, not an unbiased estimate.
 
-    Example:
+    Examples:
         >>> logits = jnp.log(jnp.array([[[0.9, 0.1]] * 2, [[0.1, 0.9]] * 2]))
         >>> u = decompose_sequence(logits, jnp.array([0, 0]))
         >>> print(f"{u.total:.4f} {u.epistemic:.4f}")
@@ -94,7 +94,7 @@ def sequence_nll(
 ) -> Float[Array, "*batch"]:
     r"""$-\sum_t \log p(y_t | y_{<t})$ in nats, from the chosen tokens' log-probabilities.
 
-    Example:
+    Examples:
         >>> print(sequence_nll(jnp.array([-0.5, -1.5])))
         2.0
     """
@@ -110,7 +110,7 @@ def perplexity(
 ) -> Float[Array, "*batch"]:
     """The exponential of the mean negative log-probability of the chosen tokens; at least 1.
 
-    Example:
+    Examples:
         >>> print(f"{perplexity(jnp.log(jnp.array([0.5, 0.125]))):.2f}")
         4.00
     """
@@ -126,7 +126,7 @@ def mean_token_entropy(
 ) -> Float[Array, "*batch"]:
     """The mean over positions of the next-token entropies, `entropy(logits)`, in nats.
 
-    Example:
+    Examples:
         >>> print(mean_token_entropy(jnp.array([1.0, 2, 9]), mask=jnp.array([True, True, False])))
         1.5
     """
@@ -146,7 +146,7 @@ def predictive_entropy(
     Keep duplicate samples. The estimate is unbiased when they are drawn at temperature 1 without
     truncation. `length_normalised` divides each term by its length (Malinin and Gales 2021).
 
-    Example:
+    Examples:
         >>> print(predictive_entropy(jnp.array([[-0.5, -1.5], [-1.0, -3.0]])))
         3.0
     """
@@ -165,7 +165,7 @@ def token_sar(
 
     If no token is relevant, all count equally.
 
-    Example:
+    Examples:
         >>> print(token_sar(jnp.array([-1.0, -5.0]), jnp.array([0.75, 0.25])))
         2.0
     """

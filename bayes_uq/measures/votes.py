@@ -28,7 +28,7 @@ def average_confidence(
 ) -> Float[np.ndarray, " candidates"]:
     """Avg-Conf: each candidate's share of all stated confidence (Xiong et al. 2024).
 
-    Example:
+    Examples:
         >>> average_confidence([0, 1, 0], [0.9, 0.5, 0.6], 2).tolist()
         [0.75, 0.25]
     """
@@ -44,7 +44,7 @@ def pair_rank(
     side of every pair; without them an unbeaten candidate tends to 1. The maximum is found by the
     iteration of Newman (2023).
 
-    Example:
+    Examples:
         >>> pair_rank([[0], [0], [0], [1]], 2).round(4).tolist()
         [0.75, 0.25]
     """

@@ -21,7 +21,7 @@ def render_chat(
 
     If the template refuses a system message, as Gemma 2's does, it opens the user's first one.
 
-    Example:
+    Examples:
         >>> template = "{{ bos_token }}{{ messages[0].content }}"
         >>> render_chat(template, [{"role": "user", "content": "Hi"}], {"bos_token": "<s>"})
         '<s>Hi'

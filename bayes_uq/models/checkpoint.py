@@ -162,7 +162,7 @@ class Checkpoint:
 def open_checkpoint(name: str | Path) -> Checkpoint:
     """Open a local folder or a hub id. A model in the hub cache opens without the network.
 
-    Example:
+    Examples:
         >>> open_checkpoint("tests/data/checkpoints/gpt2").config["model_type"]
         'gpt2'
     """
@@ -175,7 +175,7 @@ def check_options(config: Mapping[str, Any], supported: Mapping[str, tuple]) -> 
     An absent option passes, so each tuple should hold the option's default. Quantisation, remote
     code, pruned heads and cross-attention are refused for every family.
 
-    Example:
+    Examples:
         >>> check_options({"hidden_act": "mish"}, {"hidden_act": ("gelu", "relu")})
         Traceback (most recent call last):
         bayes_uq.errors.InputError: The checkpoint sets hidden_act='mish', which is not \
@@ -212,7 +212,7 @@ def fill[M: nnx.Module](
         mesh_for: From the bytes of all weights to the mesh that they are split over. The host
             holds one tensor at a time, and a device only its share.
 
-    Example:
+    Examples:
         >>> abstract = without_weights(partial(nnx.Linear, 2, 1, use_bias=False))
         >>> fill(abstract, {"kernel": np.ones((2, 1))}.get, jnp.float32)(jnp.ones(2)).tolist()
         [2.0]
@@ -245,7 +245,7 @@ def fill[M: nnx.Module](
 def choose_dtype(name: str | None) -> np.dtype:
     """The dtype to compute in. `None` gives bfloat16 where the hardware multiplies it natively.
 
-    Example:
+    Examples:
         >>> choose_dtype("float32").name
         'float32'
     """

@@ -242,7 +242,7 @@ def load_decoder(
 ) -> Any:
     """The causal language model in a checkpoint, made by `build`, with weights in `dtype`.
 
-    Example:
+    Examples:
         >>> from bayes_uq.models.checkpoint import open_checkpoint
         >>> load_decoder(open_checkpoint("tests/data/checkpoints/gpt2")).config.gated_mlp
         False

@@ -29,7 +29,7 @@ def compile_encoder(encoder: Encoder) -> Callable[[Sequence[Encoding]], np.ndarr
     The result is `[inputs, labels]`, or `[inputs, hidden]` if pooled. With a token head it is
     `[tokens, labels]`, one input after another. The encoder must not change afterwards.
 
-    Example:
+    Examples:
         >>> from bayes_uq.models.checkpoint import open_checkpoint
         >>> from bayes_uq.models.encoder_families import load_encoder
         >>> from bayes_uq.models.tokenizer import load_tokenizer

@@ -203,7 +203,7 @@ def load_encoder(
         key: Seeds the new classifier, and its pooler if the checkpoint has none.
         dtype: Of the word embeddings and the blocks' projections. The rest is float32.
 
-    Example:
+    Examples:
         >>> from bayes_uq.models.checkpoint import open_checkpoint
         >>> encoder = load_encoder(open_checkpoint("tests/data/checkpoints/deberta-v3"))
         >>> encoder.labels

@@ -10,7 +10,7 @@ def padded_batches(
 ) -> Iterator[tuple[tuple[int, int], list[int]]]:
     """Each batch's shape (rows, width) and its inputs' keys, the longest inputs first.
 
-    Example:
+    Examples:
         >>> list(padded_batches({0: 3, 1: 200, 2: 20}, most=512))
         [((1, 256), [1]), ((8, 32), [2, 0])]
     """

@@ -124,7 +124,7 @@ class Tokenizer:
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     """The tokeniser in a checkpoint's `tokenizer.json`, or in a BERT-style `vocab.txt`.
 
-    Example:
+    Examples:
         >>> from bayes_uq.models.checkpoint import open_checkpoint
         >>> tokenizer = load_tokenizer(open_checkpoint("tests/data/checkpoints/smollm2"))
         >>> tokenizer.decode(tokenizer.encode_chat([{"role": "user", "content": "<|im_end|>"}]))

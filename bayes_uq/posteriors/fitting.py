@@ -77,7 +77,7 @@ def fit(
         accumulate: Take each batch in at least this many parts, one after another, to save memory.
         remat: Compute each block's activations again for the gradient, instead of keeping them.
 
-    Example:
+    Examples:
         >>> import bayes_uq as bq
         >>> from flax import nnx
         >>> posterior = bq.wrap(nnx.Linear(1, 2, rngs=nnx.Rngs(0)), bq.deep_ensemble(3))

@@ -62,7 +62,7 @@ def around(trained: Posterior, method: WeightGaussian) -> Posterior:
         trained: From `deep_ensemble`, whose first member is taken, or from `load_peft`.
         method: `laplace`, `tfb`, `variational` or `ivon`.
 
-    Example:
+    Examples:
         >>> import bayes_uq as bq
         >>> lora = bq.wrap(nnx.Linear(4, 3, rngs=nnx.Rngs(0)), bq.deep_ensemble(1, rank=2))
         >>> bq.around(lora, bq.laplace()).method.rank

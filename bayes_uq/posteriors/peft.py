@@ -45,7 +45,7 @@ GPT2_LAYERS = {
 def load_peft(folder: str | Path, model: nnx.Module) -> Posterior:
     """A PEFT LoRA adapter on its base model, as an ensemble of one. See `around` and `tfb`.
 
-    Example:
+    Examples:
         >>> import bayes_uq as bq
         >>> lm = bq.load("tests/data/checkpoints/gpt2", dtype="float32")
         >>> bq.load_peft("tests/data/adapters/gpt2", lm).method.rank

@@ -114,7 +114,7 @@ def wrap(model: nnx.Module, method: Method, *, key: PRNGKeyArray | None = None) 
 
     `key` is for methods that add randomly initialised weights; by default it is `key(0)`.
 
-    Example:
+    Examples:
         >>> import bayes_uq as bq
         >>> model = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
         >>> posterior = bq.wrap(model, bq.mc_dropout(rate=0.5))

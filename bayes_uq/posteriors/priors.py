@@ -47,7 +47,7 @@ def scale_mixture(
 ) -> ScaleMixture:
     """`share N(0, wide²) + (1 - share) N(0, narrow²)`, as in Blundell et al. (2015).
 
-    Example:
+    Examples:
         >>> print(f"{scale_mixture(narrow=0.5).log_prob(jnp.zeros(())):.4f}")
         -0.5135
     """

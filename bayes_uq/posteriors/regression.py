@@ -20,7 +20,7 @@ class GaussianMixture(NamedTuple):
     def log_prob(self, targets: Float[ArrayLike, "batch ..."]) -> Float[Array, "batch"]:
         """The mixture's log density of each example's targets, in nats.
 
-        Example:
+        Examples:
             >>> mixture = GaussianMixture(jnp.array([[-1.0], [1.0]]), jnp.ones((2, 1)))
             >>> print(f"{mixture.log_prob(jnp.zeros(1))[0]:.4f}")
             -1.4189

@@ -22,7 +22,7 @@ def most_noise(
 ) -> tuple[float, float] | None:
     """The largest deviation that passes in a bisection on a log scale, and the loss's rise at it.
 
-    Example:
+    Examples:
         >>> most_noise(lambda std: std**2, 1, 16, tolerance=5, rounds=2)
         (2.0, 4.0)
     """

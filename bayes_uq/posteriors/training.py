@@ -199,15 +199,14 @@ def init(
     accumulate: int = 1,
     remat: bool = False,
 ) -> tuple[Problem, State]:
-    """Set up a training loop of your own; `fit` is the usual one.
+    """Set up a training loop of your own. `fit` is the usual one, and explains the rest.
 
     Args:
         loss: A likelihood, or `loss(model, batch)` giving a batch's mean negative log-likelihood.
         size: How many of the things that this mean runs over are in the whole training set.
         steps: How many steps will be taken, which schedules and samplers need to know.
-        mesh, accumulate, remat: As in `fit`.
 
-    Example:
+    Examples:
         >>> import bayes_uq as bq
         >>> posterior = bq.wrap(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), bq.deep_ensemble(2))
         >>> loss = lambda model, x: jnp.mean((model(x) - 3) ** 2)

@@ -47,7 +47,7 @@ def shade(record: Mapping[str, Any]) -> Text:
     A notebook shows the result as it is; in a terminal, pass it to `rich.print`. Doubt from 0.25 is
     yellow, from 0.5 orange and from 0.75 red. A sentence with several claims takes its worst.
 
-    Example:
+    Examples:
         >>> claims = [{"start": 0, "end": 3, "doubt": 0.1}, {"start": 4, "end": 7, "doubt": 0.9}]
         >>> shade({"answer": "Hi. No.", "score_details": {"claims": claims}}).plain
         'Hi. No. [0.90]'

@@ -27,7 +27,7 @@ class Examples(NamedTuple):
 def read_examples(rows: Rows, kind: Kind | None = None) -> Examples:
     """The examples in a file, or in a list. By default the first row decides their kind.
 
-    Example:
+    Examples:
         >>> read_examples([{"question": "2 + 2?", "choices": ["3", "4"], "answers": "4"}]).rows
         [{'question': '2 + 2?', 'choices': ['3', '4'], 'answers': ['4'], 'label': 1}]
     """

@@ -20,7 +20,7 @@ _SHOWN_FIELDS = (
 class Records(list[Row]):
     """A list of dictionaries, one for each row, that a notebook shows as a table.
 
-    Example:
+    Examples:
         >>> records = Records([{"question": "Who?", "answer": "Ann", "scores": {"degree": 0.5}}])
         >>> records.to_frame().columns.tolist()
         ['question', 'answer', 'degree']

@@ -144,7 +144,7 @@ def check_row(row: str | Mapping[str, Any], where: str, kind: Kind = "answers") 
     with only a null question, prompt or messages gets the question "": that is one row's failure
     to report, not a fault of the whole file.
 
-    Example:
+    Examples:
         >>> check_row({"question": "Symbol of gold?", "answers": "Au", "correct": "TRUE"}, "row 1")
         {'question': 'Symbol of gold?', 'answers': ['Au'], 'correct': True}
     """

@@ -81,7 +81,7 @@ def clean(reply: str) -> str:
 def read_confidence(reply: str, *, percent: bool = True) -> float | None:
     """The probability that a reply states. `percent` is whether the prompt asked for 0 to 100.
 
-    Example:
+    Examples:
         >>> [read_confidence(text) for text in ("Confidence: 8/10", "About 70-80%", "1969")]
         [0.8, 0.75, None]
     """
@@ -130,7 +130,7 @@ def read_phrase(reply: str) -> float | None:
 def read_yes_no(reply: str) -> float | None:
     """1 for yes or true, 0 for no or false. It must open the reply or follow a label, alone.
 
-    Example:
+    Examples:
         >>> [read_yes_no(text) for text in ("No. It says yes.", "No idea.", "Answer: TRUE")]
         [0.0, None, 1.0]
     """

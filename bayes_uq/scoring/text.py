@@ -25,7 +25,7 @@ _SIGNS = str.maketrans("−٫٪", "-.%")
 def fold(text: str) -> str:
     """One form for each character, with every number's value kept: NFKC alone makes 102 of 10².
 
-    Example:
+    Examples:
         >>> fold("８５％"), fold("−10²")
         ('85%', '-10^2')
     """
@@ -36,7 +36,7 @@ def fold(text: str) -> str:
 def normalise(text: str) -> str:
     """An answer without differences of case, width, spacing or surrounding punctuation.
 
-    Example:
+    Examples:
         >>> normalise('“ＳＴＲＡßE”. '), normalise("-5."), normalise("東京。")
         ('strasse', '-5', '東京')
     """
@@ -47,7 +47,7 @@ def normalise(text: str) -> str:
 def words(text: str) -> list[str]:
     """The normalised words of a text.
 
-    Example:
+    Examples:
         >>> words("Déjà vu: -3.5°, 東京")
         ['déjà', 'vu', '-3.5', '°', '東', '京']
     """
@@ -80,7 +80,7 @@ def jaccard(first: Sequence[str], second: Sequence[str]) -> float:
 def sentences(text: str) -> list[tuple[int, int]]:
     """The character span of each sentence, without the white space around it.
 
-    Example:
+    Examples:
         >>> sentences("Dr. Li came. 好。はい。")
         [(0, 12), (13, 15), (15, 18)]
     """

@@ -85,7 +85,7 @@ def deep_ensemble(
 def ensemble_of(models: Sequence[nnx.Module]) -> Posterior:
     """An ensemble of existing models of one architecture. Arrays that they share are held once.
 
-    Example:
+    Examples:
         >>> ensemble = ensemble_of([nnx.Linear(2, 3, rngs=nnx.Rngs(seed)) for seed in range(4)])
         >>> ensemble.params["kernel"].shape
         (4, 2, 3)

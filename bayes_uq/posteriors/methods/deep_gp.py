@@ -85,7 +85,7 @@ def deep_gp(
         placement: What trains with the GP: by default every weight, with `rank=` adapters, and
             with `on="head"` nothing. `head=` names the layer to replace. See `Subspace`.
 
-    Example:
+    Examples:
         >>> import bayes_uq as bq
         >>> posterior = bq.wrap(nnx.Linear(2, 3, rngs=nnx.Rngs(0)), bq.deep_gp(1, inducing=4))
         >>> bq.predict(posterior, jnp.ones((5, 2)), key=jax.random.key(0), members=4).shape

@@ -218,7 +218,7 @@ def laplace(
         placement: Which weights, by default the head; see `Subspace`. `τ` is `1 / prior_std²`.
             Without `prior_std`, training has no prior and `τ` then maximises the evidence.
 
-    Example:
+    Examples:
         >>> import bayes_uq as bq
         >>> model = nnx.Linear(1, 1, use_bias=False, rngs=nnx.Rngs(0))
         >>> x, key = jnp.ones((3, 1)), jax.random.key(0)

@@ -81,11 +81,11 @@ def mc_dropout(rate: float | None = None, **placement: Unpack[Placement]) -> MCD
     Args:
         rate: The share of features dropped. By default that of the model's own dropout layers,
             or else 0.1.
-        where: Dropout layers to switch on, and linear layers whose input to mask; see
-            `bayes_uq.layers.select`. By default the model's own `nnx.Dropout` layers, or, if it has
-            none, all linear layers. A pretrained decoder brings its own measured defaults.
-        rank: Add LoRA adapters at `where`, mask only their input, and train only them and the
-            head. See `Subspace` for this and the other options.
+        placement: `where` names dropout layers to switch on, and linear layers whose input to
+            mask. By default these are the model's own `nnx.Dropout` layers or, if it has none, all
+            linear layers; a pretrained decoder brings its own measured defaults. `rank` adds LoRA
+            adapters there, masks only their input, and trains only them and the head. See
+            `Subspace` for the rest.
     """
     if rate is not None and not 0 <= rate < 1:
         raise InputError(f"The dropout rate must be at least 0 and below 1, not {rate}.")

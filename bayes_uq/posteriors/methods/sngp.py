@@ -176,7 +176,7 @@ def sngp(
         placement: What trains with the GP: by default every weight, with `rank=` adapters, which
             are not bounded, and with `on="head"` nothing. See `Subspace`.
 
-    Example:
+    Examples:
         >>> import bayes_uq as bq
         >>> posterior = bq.wrap(nnx.Linear(2, 3, rngs=nnx.Rngs(0)), bq.sngp(features=16))
         >>> bq.predict(posterior, jnp.ones((5, 2)), key=jax.random.key(0), members=4).shape

@@ -171,7 +171,7 @@ def variational(
         initial_std: By default 1% of each array's root mean square, or 0.002 on adapters.
         placement: Which weights; see `Subspace`.
 
-    Example:
+    Examples:
         >>> import bayes_uq as bq
         >>> posterior = bq.wrap(nnx.Linear(4, 3, rngs=nnx.Rngs(0)), bq.variational(rank=2))
         >>> {name: std.shape for name, std in posterior.params["std"].items()}
