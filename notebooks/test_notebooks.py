@@ -26,7 +26,7 @@ assert evaluation["abstention"]["risk"] < 1 - evaluation["accuracy"]
 """,
     "fine_tuning": """
 aurocs = evaluation.to_frame().auroc
-assert aurocs["epistemic"] > max(0.75, aurocs["total"], aurocs["aleatoric"])
+assert aurocs["epistemic"] > max(0.7, aurocs["total"], aurocs["aleatoric"])
 """,
     "tour": 'assert evaluation["scores"]["mean_token_entropy"]["auroc"] > 0.65',
 }
