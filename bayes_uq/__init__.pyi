@@ -41,8 +41,8 @@ from .measures.decomposition import decompose_variance as decompose_variance
 from .measures.sequences import decompose_sequence as decompose_sequence
 from .measures.sequences import decompose_tokens as decompose_tokens
 from .models.language_model import LanguageModel as LanguageModel
+from .posteriors.around import around as around
 from .posteriors.fitting import fit as fit
-from .posteriors.gaussians import around as around
 from .posteriors.likelihoods import bernoulli as bernoulli
 from .posteriors.likelihoods import categorical as categorical
 from .posteriors.likelihoods import gaussian as gaussian

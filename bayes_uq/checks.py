@@ -29,6 +29,13 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
         raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
 
 
+def check_positive(**settings: float | None) -> None:
+    """Refuse a setting that is given and not above zero."""
+    for name, value in settings.items():
+        if value is not None and not value > 0:
+            raise InputError(f"{name} must be above 0, not {value}.")
+
+
 def parse_options[T](kind: type[T], options: Mapping[str, Any]) -> T:
     """A function's remaining keyword arguments as a dataclass, which checks their values."""
     known = [field.name for field in fields(kind)]  # type: ignore[arg-type]

@@ -11,8 +11,8 @@ from scipy.stats import entropy, spearmanr
 from bayes_uq.api.loading import keep_compiled_programs
 from bayes_uq.applications.arrays import number_labels
 from bayes_uq.applications.label_errors import audit_features
+from bayes_uq.devices.precision import choose_dtype
 from bayes_uq.evaluation.metrics import aupr
-from bayes_uq.models.checkpoint import choose_dtype
 from bayes_uq.scoring.nli import NLI
 from bayes_uq.scoring.settings import Settings
 from experiments.embedded import feature_arguments, kept, labelled, resampled, shown

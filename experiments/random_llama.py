@@ -13,8 +13,9 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from bayes_uq.layers.graph import split
-from bayes_uq.models.checkpoint import fill, open_checkpoint, without_weights
+from bayes_uq.models.checkpoint import open_checkpoint
 from bayes_uq.models.decoder_families import FAMILIES
+from bayes_uq.models.filling import fill, without_weights
 from bayes_uq.models.language_model import LanguageModel
 
 _FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")

@@ -20,7 +20,8 @@ from flax import nnx
 
 import bayes_uq as bq
 from bayes_uq.api.loading import keep_compiled_programs
-from bayes_uq.models.checkpoint import choose_dtype, open_checkpoint
+from bayes_uq.devices.precision import choose_dtype
+from bayes_uq.models.checkpoint import open_checkpoint
 from bayes_uq.models.encoder_families import load_encoder
 from experiments.runner import Experiment, arguments
 from experiments.uci import read_table

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from itertools import batched
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import bayes_uq as bq
 from bayes_uq.scoring.table import SCORES
 
 PAGES = sorted(Path("docs").glob("*.md"))
+FIELDS = {"question", "answer", "samples"}
 
 
 def examples(page):
@@ -65,11 +67,11 @@ def test_each_method_of_the_survey_names_code_and_a_test_that_exist():
     assert len(rows) > 40
     for *_, names, test, _ in rows:
         assert set(re.findall("`(.*?)`", names)) <= {*SCORES, *(f"bq.{n}" for n in bq.__all__)}
-        file, function = re.findall("`(.*?)`", test)
-        assert f"def {function}(" in Path("tests", file).read_text("utf-8")
+        for file, function in batched(re.findall("`(.*?)`", test), 2, strict=True):
+            assert f"def {function}(" in Path("tests", file).read_text("utf-8")
 
 
 def test_the_scores_that_replace_the_peers_exist():
     text = Path("docs/migrating.md").read_text("utf-8")
     cells = re.findall(r"^\|.*\|(.*)\|$", text, re.MULTILINE)
-    assert set(re.findall("`([a-z_]+)`", " ".join(cells))) - set(SCORES) == {"answer", "samples"}
+    assert set(re.findall("`([a-z_]+)`", " ".join(cells))) - set(SCORES) == FIELDS

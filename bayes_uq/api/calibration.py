@@ -148,7 +148,7 @@ def _identity(posterior: str | Path | None, model: Any, recorded: Mapping[str, A
 
 def _check_same(recorded: Mapping[str, Any], model: Any, posterior: str | None) -> None:
     now = describe(model, Settings(), None, posterior)
-    keys = ("model", "model_fingerprint", "endpoint", "posterior")
+    keys = ("model", "model_fingerprint", "endpoint", "endpoint_extra_body", "posterior")
     if changes := changed_settings(
         {key: recorded.get(key) for key in keys}, {k: now.get(k) for k in keys}
     ):

@@ -7,6 +7,7 @@ from itertools import islice, tee
 import jax
 import numpy as np
 from jaxtyping import Float
+from scipy.special import softmax
 
 from bayes_uq.api.loading import engines_for
 from bayes_uq.api.tasks import Task, encode_choices, encode_text, task_of
@@ -104,8 +105,7 @@ def _record(task: Task, row: Row, outcome: Outcome, scores: Iterable[str]) -> Ro
         reason = outcome if isinstance(outcome, str) else "The model's output is not finite."
         failed = {"answer": None, "probabilities": None, "scores": dict.fromkeys(scores)}
         return record | failed | {"errors": {"answer": reason}}
-    log_p = outcome - np.logaddexp.reduce(outcome, axis=1, keepdims=True, dtype=float)
-    probabilities = np.exp(log_p).mean(0)
+    probabilities = softmax(outcome.astype(float), 1).mean(0)
     best = int(probabilities.argmax())
     if task.kind == "choices":
         names, right = row["choices"], right_choice(row)

@@ -88,7 +88,7 @@ def _marker(marking: Marking) -> Marker | None:
             return correctness.by_f1(marking.threshold or DEFAULT_F1)
         case "nli":
             from bayes_uq.api.loading import keep_compiled_programs, load_nli
-            from bayes_uq.models.checkpoint import choose_dtype
+            from bayes_uq.devices.precision import choose_dtype
 
             keep_compiled_programs()
             return correctness.by_nli(

@@ -15,11 +15,11 @@ from bayes_uq.api.tools import describe
 from bayes_uq.checks import check_count
 from bayes_uq.devices.hosts import on_first
 from bayes_uq.devices.mesh import MeshLike
+from bayes_uq.devices.precision import choose_dtype
 from bayes_uq.errors import InputError
 from bayes_uq.evaluation.calibration import load_calibration
 from bayes_uq.generation.generator import Generator
 from bayes_uq.generation.local import Local
-from bayes_uq.models.checkpoint import choose_dtype
 from bayes_uq.posteriors.saving import saved_digest
 from bayes_uq.records.results import Results, open_results
 from bayes_uq.records.rows import Row, read_rows, survey

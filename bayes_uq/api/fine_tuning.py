@@ -15,8 +15,9 @@ from bayes_uq.api.text_training import pack, train
 from bayes_uq.checks import parse_options
 from bayes_uq.devices.hosts import on_first
 from bayes_uq.devices.mesh import MeshLike, local_part, mesh_for
+from bayes_uq.devices.precision import choose_dtype
 from bayes_uq.errors import InputError
-from bayes_uq.models.checkpoint import choose_dtype, open_checkpoint
+from bayes_uq.models.checkpoint import open_checkpoint
 from bayes_uq.models.encoder_families import FAMILIES, load_encoder
 from bayes_uq.models.language_model import LanguageModel
 from bayes_uq.models.tokenizer import load_tokenizer
@@ -76,13 +77,15 @@ def fine_tune(
     if out is None:
         return fitted(_base(model, task, dtype, mesh), None)
     folder = Path(out).resolve()
+    finished = (folder / saving.MANIFEST).exists
     with ExitStack() as stack:
         on_first(partial(saving.check_destination, folder))
-        on_first(lambda: stack.enter_context(reserved(folder)))
+        if not on_first(finished):  # which is only read
+            on_first(lambda: stack.enter_context(reserved(folder)))
         base = _base(model, task, dtype, mesh)
         run = {name: encode(value) for name, value in vars(training).items() if name not in _MEMORY}
         run |= {"rows": examples.digest, "model": base.fingerprint}
-        if on_first((folder / saving.MANIFEST).exists):
+        if on_first(finished):
             return _finished(folder, run, base)
         checkpoint = folder.with_name(f"{folder.name}.checkpoint")
         posterior = fitted(base, checkpoint)

@@ -1,7 +1,9 @@
 """The options of fine-tuning, and each method's settings for it. `--help` imports this file."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from inspect import signature
 from typing import TYPE_CHECKING, Any
 
 from bayes_uq.checks import check_count
@@ -28,7 +30,6 @@ BY_KIND: dict[tuple[str, Kind], dict[str, Any]] = {
 FOR_CLASSIFIERS = ("deep_gp", "sngp")
 LEARNING_RATES = {"answers": 5e-3, "choices": 3e-3, "labels": 1e-3}
 EPOCHS, LEAST_STEPS = 3, 200
-_MEMBERS = {"deep_ensemble": "members", "batch_ensemble": "members", "mcmc": "chains"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,10 +71,10 @@ class Training:
             check_count("steps", self.steps, 1, 10**9)
         if self.members is not None:
             check_count("members", self.members, 1, MAX_MEMBERS)
-            if self.method not in list(_MEMBERS):
+            if not isinstance(self.method, str) or self.method == "lora" or not self._counted():
                 raise InputError(
-                    f"In fitting, members is for {', '.join(_MEMBERS)}. Other methods give as many "
-                    "members as you ask for when you score."
+                    "In fitting, members is for an ensemble or for mcmc's chains. Other methods "
+                    "give as many members as you ask for when you score."
                 )
         check_count("batch_size", self.batch_size, 1)
         check_count("accumulate", self.accumulate, 1)
@@ -102,7 +103,7 @@ class Training:
             raise InputError(f"{subject} is for a classifier, on rows of 'text' and 'label'.")
         arguments = RECIPES.get(self.method, {}) | BY_KIND.get((self.method, kind), {})
         if self.members is not None:
-            arguments[_MEMBERS[self.method]] = self.members
+            arguments |= dict.fromkeys(self._counted(), self.members)
         if self.method == "mcmc":
             arguments["draws"] = min(8, max(steps // 8, 1))
         if self.layers:
@@ -112,5 +113,12 @@ class Training:
             raise InputError(f"{self.method} acts on adapters, so it needs at least one layer.")
         else:
             arguments["on"] = "head"
-        name = "deep_ensemble" if self.method == "lora" else self.method
-        return getattr(methods.module_of(name), name)(**arguments)
+        return self._maker()(**arguments)
+
+    def _maker(self) -> Callable[..., Method]:
+        name = "deep_ensemble" if self.method == "lora" else str(self.method)
+        return getattr(methods.module_of(name), name)
+
+    def _counted(self) -> set[str]:
+        """The method's own argument for how many runs to train, if it has one."""
+        return {"members", "chains"} & signature(self._maker()).parameters.keys()

@@ -11,12 +11,12 @@ from bayes_uq.api.tools import describe, make_tools
 from bayes_uq.checks import parse_options
 from bayes_uq.devices.hosts import share_out
 from bayes_uq.devices.mesh import mesh_of
+from bayes_uq.devices.precision import choose_dtype
 from bayes_uq.errors import InputError
 from bayes_uq.evaluation.calibration import NAME, Calibration, load_calibration
 from bayes_uq.generation.local import Local
 from bayes_uq.generation.options import DEFAULT_SAMPLES, Options, Sampling
 from bayes_uq.generation.requests import Completion
-from bayes_uq.models.checkpoint import choose_dtype
 from bayes_uq.posteriors.posterior import Posterior
 from bayes_uq.records.frames import Records
 from bayes_uq.records.rows import Row, Rows, check_rows

@@ -92,7 +92,8 @@ def identify_model(role: str, model: Any) -> dict[str, Any]:
         name, fingerprint = model.name, model.fingerprint
     elif hasattr(model, "url"):
         where = "endpoint" if role == "model" else f"{role}_endpoint"
-        return {role: model.model, f"{role}_fingerprint": None, where: model.url}
+        served = {where: model.url, f"{where}_extra_body": getattr(model, "extra_digest", None)}
+        return {role: model.model, f"{role}_fingerprint": None, **served}
     else:
         function = getattr(model, "function", model)
         name = model and getattr(function, "__qualname__", type(function).__name__)

@@ -16,11 +16,12 @@ from bayes_uq.api.tools import desk_for, identify_model
 from bayes_uq.applications import files
 from bayes_uq.applications.options import Clarifying
 from bayes_uq.checks import parse_options
+from bayes_uq.devices.precision import choose_dtype
 from bayes_uq.errors import InputError
 from bayes_uq.evaluation.correctness import declines
 from bayes_uq.generation.generator import Query
 from bayes_uq.measures.clarification import DECLINED, split_by_reading, spread
-from bayes_uq.models.checkpoint import choose_dtype, open_checkpoint
+from bayes_uq.models.checkpoint import open_checkpoint
 from bayes_uq.records.frames import Records
 from bayes_uq.records.rows import Row, Rows, list_value
 from bayes_uq.scoring.evidence import Evidence

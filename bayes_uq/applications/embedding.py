@@ -12,11 +12,12 @@ from jaxtyping import Array, Bool, Float, Int
 from bayes_uq.api.loading import generator_for, keep_compiled_programs, load
 from bayes_uq.applications.options import DEFAULT_ENCODER, EMBEDDINGS
 from bayes_uq.checks import check_choice
+from bayes_uq.devices.precision import choose_dtype
 from bayes_uq.errors import InputError
 from bayes_uq.generation.generator import Query
 from bayes_uq.generation.options import Options
 from bayes_uq.generation.prompts import make_prompt
-from bayes_uq.models.checkpoint import Checkpoint, choose_dtype, open_checkpoint
+from bayes_uq.models.checkpoint import Checkpoint, open_checkpoint
 from bayes_uq.models.encoder_batches import compile_encoder
 from bayes_uq.models.encoder_families import FAMILIES, load_encoder
 from bayes_uq.models.language_model import LanguageModel
@@ -95,6 +96,8 @@ def embed(
         >>> embed(["Hello", "Goodbye"], "tests/data/checkpoints/bert", dtype="float32").ndim
         2
     """
+    if hasattr(texts, "columns"):  # iterating a data frame would give its column names
+        raise InputError('embed takes texts, such as a data frame\'s column: frame["text"].')
     texts = [texts] if isinstance(texts, str) else list(texts)
     if not texts or not all(isinstance(text, str) for text in texts):
         raise InputError("embed takes a list of one or more strings.")

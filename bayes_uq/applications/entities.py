@@ -17,11 +17,12 @@ from bayes_uq.api.loading import generator_for, keep_compiled_programs
 from bayes_uq.applications.arrays import number_labels
 from bayes_uq.applications.files import collection
 from bayes_uq.applications.heads import Head, fit_head
+from bayes_uq.devices.precision import choose_dtype
 from bayes_uq.errors import InputError
 from bayes_uq.generation.generator import Query, Reply
 from bayes_uq.generation.options import Options
 from bayes_uq.generation.requests import member_likelihoods
-from bayes_uq.models.checkpoint import choose_dtype, open_checkpoint
+from bayes_uq.models.checkpoint import open_checkpoint
 from bayes_uq.models.encoder_batches import compile_encoder
 from bayes_uq.models.encoder_families import load_encoder
 from bayes_uq.models.tokenizer import Encoding, load_tokenizer

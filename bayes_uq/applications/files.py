@@ -9,8 +9,9 @@ from typing import Any
 
 from bayes_uq.applications.embedding import Embedder, Features
 from bayes_uq.applications.options import OnFeatures
+from bayes_uq.devices.precision import choose_dtype
 from bayes_uq.errors import InputError
-from bayes_uq.models.checkpoint import choose_dtype, open_checkpoint
+from bayes_uq.models.checkpoint import open_checkpoint
 from bayes_uq.records.examples import Examples
 from bayes_uq.records.results import open_results
 from bayes_uq.records.rows import COLUMNS, Kind, Row, Rows, Survey, check_row, locate, some

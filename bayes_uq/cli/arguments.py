@@ -30,7 +30,12 @@ def add_endpoint_arguments(parser: argparse.ArgumentParser) -> None:
     add("--timeout", type=float, metavar="SECONDS", help="for each attempt; default: 120")
     add("--retries", type=int, metavar="N", help="further attempts; default: 4")
     add("--reply-cache", metavar="DIR|off", help="keeps replies; default: in the user's cache")
-    add("--extra-body", type=_json_object, metavar="JSON", help="more fields for every request")
+    add(
+        "--extra-body",
+        type=_json_object,
+        metavar="JSON",
+        help="more fields for --endpoint's requests",
+    )
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -50,7 +55,13 @@ def chosen_model(arguments: argparse.Namespace, role: str, served_at: str) -> An
 
     from bayes_uq.generation.endpoint import Endpoint
 
-    names = ("concurrency", "timeout", "retries", "extra_body", "reply_cache")
+    names = (
+        "concurrency",
+        "timeout",
+        "retries",
+        "reply_cache",
+        *["extra_body"] * (role == "model"),
+    )
     given = {key: value for key in names if (value := getattr(arguments, key, None)) is not None}
     cache = given.pop("reply_cache", True)
     return Endpoint(url, name, cache=cache != "off" and cache, **given)

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from bayes_uq.checks import check_share
+from bayes_uq.checks import check_choice, check_share
 from bayes_uq.errors import InputError
 
 # One row's probabilities: a sequence, whose classes are its places, or a mapping from class.
@@ -65,8 +65,7 @@ def conformal_sets(
         >>> sets([[0.45, 0.55], [0.7, 0.2, 0.1]])
         [[1, 0], [0]]
     """
-    if method not in ("smallest", "adaptive"):
-        raise InputError(f'method must be "smallest" or "adaptive", not {method!r}.')
+    check_choice("method", method, ("smallest", "adaptive"))
     rows, truths = _rows(probabilities), _rows(labels)
     if len(rows) != len(truths):
         raise InputError(f"Give one label for each row, not {len(truths)} for {len(rows)}.")

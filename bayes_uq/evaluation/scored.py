@@ -63,6 +63,8 @@ def read_scored(source: Source, scores: Names | None = None, fields: Iterable[st
     names = [name for name in cells if declared or _is_numeric(cells[name])]
     if scores is not None:
         names = choose(scores, cells)
+    elif ours := getattr(source, "attrs", {}).get("scores"):  # from `Records.to_frame`
+        names = [name for name in ours if name in cells] or names
     check_unicode(" ".join(names), f"{places[0]}, or a later row's score")
     if not names:
         raise InputError(

@@ -74,6 +74,7 @@ class Endpoint:
 
     Attributes:
         usage: Calls and tokens so far.
+        extra_digest: Names any `extra_body` among a run's settings, without giving it away.
     """
 
     def __init__(
@@ -98,6 +99,7 @@ class Endpoint:
         if taken := ", ".join(sorted(_OUR_FIELDS.intersection(extra_body or ()))):
             raise InputError(f"extra_body cannot set {taken}. Use the options of `score`.")
         self.url, self.model, self._concurrency = _base_url(url), model, int(concurrency)
+        self.extra_digest = digest(extra_body) if extra_body else None
         common = {"model": model, **(extra_body or {})}
         self._client = Client(
             self.url, common, concurrency=self._concurrency, timeout=timeout, retries=int(retries)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from numbers import Real
 
-from bayes_uq.checks import check_count
+from bayes_uq.checks import check_count, check_share
 from bayes_uq.errors import InputError
 
 DEFAULT_SAMPLES = 10
@@ -27,8 +27,7 @@ class Sampling:
             )
         if self.top_k is not None:
             check_count("top_k", self.top_k, 1, 2**24)
-        if not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):
-            raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p!r}.")
+        check_share("top_p", self.top_p, whole=True)
 
 
 @dataclass(frozen=True, kw_only=True)

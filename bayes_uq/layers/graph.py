@@ -1,5 +1,6 @@
 """A model as a static structure and a flat dictionary of arrays."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -39,14 +40,30 @@ def split(model: nnx.Module) -> tuple[Graph, Weights]:
     """
     definition, state = nnx.split(model)
     leaves, layout = jax.tree.flatten_with_path(state)
-    weights = {_dotted(path): leaf for path, leaf in leaves}
+    weights = {_leaf_name(path): leaf for path, leaf in leaves}
     return _intern(definition, layout, tuple(weights)), weights
 
 
 def variables(model: nnx.Module) -> dict[str, nnx.Variable]:
     """A model's variables, under the names that `split` gives their arrays."""
     state = nnx.to_flat_state(nnx.state(model, nnx.Variable))
-    return {".".join(map(str, path)): variable for path, variable in state}
+    return {dotted(path): variable for path, variable in state}
+
+
+def parameters(model: nnx.Module) -> dict[str, nnx.Variable]:
+    """Those of its variables that train."""
+    return {name: v for name, v in variables(model).items() if isinstance(v, nnx.Param)}
+
+
+def modules(model: nnx.Module, kinds: Any = object) -> dict[str, Any]:
+    """A model's layers of these types, by dotted path. The model's own is empty."""
+    found = nnx.iter_modules(model)
+    return {dotted(path): module for path, module in found if isinstance(module, kinds)}
+
+
+def dotted(keys: Iterable[Any]) -> str:
+    """One of Flax's paths as text."""
+    return ".".join(map(str, keys))
 
 
 def join_path(*parts: str) -> str:
@@ -54,7 +71,7 @@ def join_path(*parts: str) -> str:
     return ".".join(part for part in parts if part)
 
 
-def _dotted(path: tuple) -> str:
+def _leaf_name(path: tuple) -> str:
     # A variable holds its array in an attribute, which adds nothing to the name.
     keys = [key for key in path if not isinstance(key, jax.tree_util.GetAttrKey)]
     return jax.tree_util.keystr(tuple(keys), simple=True, separator=".")

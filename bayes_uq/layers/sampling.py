@@ -4,14 +4,11 @@ On a CPU it is several times faster than JAX's default, both to run and to compi
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.mlir.dialects import chlo
-from jax.interpreters import mlir
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree, UInt32
 
 Key = PRNGKeyArray | UInt32[Array, "2"]
@@ -48,22 +45,3 @@ def _stored(sampler: Callable[..., Array], key: Key, shape: tuple[int, ...]) -> 
     keys = jax.random.split(philox(key))
     halves = jax.lax.map(lambda key: sampler(key, ((size + 1) // 2,), jnp.float32), keys)
     return halves.ravel()[:size].reshape(shape)
-
-
-def _high_word(x: UInt32[Array, "*shape"], y: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
-    """The top 32 bits of a product, by long multiplication of 16-bit halves."""
-    (a, b), (c, d) = ((z >> 16, z & 0xFFFF) for z in (x, y))
-    middle = a * d + (b * d >> 16)
-    return a * c + (middle >> 16) + ((b * c + (middle & 0xFFFF)) >> 16)
-
-
-def _lower_mulhi(context: Any, *operands: Any) -> Sequence[Any]:
-    """Philox needs `mulhi`, which jaxlib 0.10 and 0.11 cannot compile for several devices."""
-    [result], devices = context.avals_out, context.module_context.axis_context
-    if result.dtype == jnp.uint32 and getattr(devices, "num_devices", 2) > 1:
-        return mlir.lower_fun(_high_word, multiple_results=False)(context, *operands)
-    pair = context.replace(avals_out=[result, result])
-    return [chlo.mulhi(*mlir.lower_fun(jnp.broadcast_arrays)(pair, *operands))]
-
-
-mlir.register_lowering(jax.lax.mulhi_p, _lower_mulhi)

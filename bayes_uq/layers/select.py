@@ -8,6 +8,7 @@ from typing import Any
 from flax import nnx
 
 from bayes_uq.errors import InputError
+from bayes_uq.layers.graph import dotted, modules
 from bayes_uq.layers.projection import LINEAR_LAYERS
 
 Where = str | Sequence[str] | Callable[[str, nnx.Module], bool]
@@ -38,11 +39,7 @@ def select(
         >>> list(select(attention, ["query", "val*"]))
         ['query', 'value']
     """
-    layers = {
-        ".".join(map(str, path)): module
-        for path, module in nnx.iter_modules(model)
-        if isinstance(module, kinds)
-    }
+    layers = modules(model, kinds)
     chosen: set[str] = set()
     for rule in [where] if isinstance(where, str) or callable(where) else list(where) or [""]:
         matched = {
@@ -64,7 +61,7 @@ def replace_layers(
     numbers = {path: number for number, path in enumerate(paths)}
 
     def swap(path: tuple, node: nnx.Module) -> nnx.Module:
-        number = numbers.get(".".join(map(str, path)))
+        number = numbers.get(dotted(path))
         return node if number is None else wrapper(number, node)
 
     return nnx.recursive_map(swap, nnx.clone(model))

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, PyTree
 
 from bayes_uq.devices.mesh import put
-from bayes_uq.layers.graph import join_path
+from bayes_uq.layers.graph import dotted, join_path
 from bayes_uq.layers.projection import Projection
 
 # These read what the layer before them wrote in shares, so a branch needs one sum over devices.
@@ -24,7 +24,7 @@ def split_axes(model: nnx.Module) -> dict[str, int]:
     """
     axes = {}
     for keys, layer in nnx.iter_modules(model):
-        path, by_inputs = ".".join(map(str, keys)), bool(_BY_INPUTS.intersection(keys))
+        path, by_inputs = dotted(keys), bool(_BY_INPUTS.intersection(keys))
         if isinstance(layer, Projection | nnx.Linear):
             outputs_last = isinstance(layer, nnx.Linear)
             axes[join_path(path, "kernel")] = -1 if outputs_last != by_inputs else -2

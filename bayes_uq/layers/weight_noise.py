@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bayes_uq.layers.graph import Weights, join_path
+from bayes_uq.layers.graph import Weights, join_path, modules
 from bayes_uq.layers.lora import LoRA
 from bayes_uq.layers.projection import LINEAR_LAYERS, feature_shapes
 from bayes_uq.layers.sampling import normals, signs
@@ -27,10 +27,10 @@ def kernel_sites(model: nnx.Module) -> dict[str, tuple[tuple[int, ...], tuple[in
 
     A tied kernel cannot, as its other users would miss the noise; nor can a stack of kernels.
     """
-    modules = {".".join(map(str, path)): module for path, module in nnx.iter_modules(model)}
-    uses = Counter(id(value) for module in modules.values() for value in vars(module).values())
+    layers = modules(model)
+    uses = Counter(id(value) for module in layers.values() for value in vars(module).values())
     sites = {}
-    for path, layer in modules.items():
+    for path, layer in layers.items():
         if isinstance(layer, LoRA):
             sites[join_path(path, "a")] = layer.a.shape[:-1], layer.a.shape[-1:]
         elif isinstance(layer, LINEAR_LAYERS) and uses[id(layer.kernel)] == 1:

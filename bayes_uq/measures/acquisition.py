@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
-from scipy.special import softmax
+from scipy.special import log_softmax, softmax
 
 from bayes_uq.errors import InputError
 
@@ -138,7 +138,7 @@ def _beliefs(
     """Labellings of a batch: the weight of each, and each member's probability given it."""
     members, picks, classes = logits.shape
     shifted = np.maximum(logits - logits.max(-1, keepdims=True), -200, dtype=np.float64)
-    log_p = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+    log_p = log_softmax(shifted, -1)
     if exact := classes**picks <= most:
         labels = np.stack(np.unravel_index(np.arange(classes**picks), (classes,) * picks), 1)
     else:  # the members take turns, which is less noisy than drawing them

@@ -1,45 +1,17 @@
-"""Checkpoints in the Hugging Face layout: finding them, reading them, filling a model from them."""
+"""Checkpoints in the Hugging Face layout: finding them and reading them."""
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import nnx
-from jax.sharding import Mesh
-from jax.typing import DTypeLike
-from jaxtyping import Array, Float
 from safetensors import SafetensorError, safe_open
 
-from bayes_uq.devices.memory import bytes_per_device, gigabytes, memory_in_use, memory_limit
-from bayes_uq.devices.mesh import put
 from bayes_uq.errors import InputError
-from bayes_uq.layers import sharding
-from bayes_uq.layers.graph import split
 from bayes_uq.models.hub import INDEX, WEIGHTS, find_folder
-
-
-def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """The exact GELU. `jax.nn.gelu` goes through erfc, which is far slower than erf on a CPU."""
-    return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
-
-
-ACTIVATIONS: Mapping[str, Callable[[Array], Array]] = {
-    "gelu": gelu,
-    "gelu_new": partial(jax.nn.gelu, approximate=True),
-    "gelu_fast": partial(jax.nn.gelu, approximate=True),
-    "gelu_pytorch_tanh": partial(jax.nn.gelu, approximate=True),
-    "relu": jax.nn.relu,
-    "silu": jax.nn.silu,
-    "swish": jax.nn.silu,
-    "tanh": jnp.tanh,
-}
 
 # Options that change the computation in any family, and that none of ours implements.
 _NEVER_SUPPORTED: Mapping[str, tuple] = {
@@ -49,7 +21,6 @@ _NEVER_SUPPORTED: Mapping[str, tuple] = {
     "add_cross_attention": (None, False),
     "is_encoder_decoder": (None, False),
 }
-_ANY_KEY = np.zeros(2, np.uint32)
 _FINGERPRINT_BLOCKS, _FINGERPRINT_BLOCK_BYTES = 4, 1024  # sampled from every tensor
 
 
@@ -80,6 +51,12 @@ class Checkpoint:
         if Path(self.name).expanduser().is_dir():
             return "Copy or download it again."
         return f"Run `hf cache rm model/{self.name}`, and it will be downloaded again."
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The names of a head's outputs in order, if the config gives any."""
+        names = self.config.get("id2label") or {}
+        return tuple(str(names[index]) for index in sorted(names, key=int))
 
     def read_json(self, filename: str) -> dict[str, Any]:
         """The object in one of the checkpoint's JSON files, or `{}` if there is no such file."""
@@ -188,74 +165,3 @@ implemented. Supported: 'gelu', 'relu'.
                 f"The checkpoint sets {option}={config[option]!r}, which is not implemented. "
                 + (f"Supported: {allowed}." if option in supported else "Use one without it.")
             )
-
-
-def without_weights[M: nnx.Module](build: Callable[..., M]) -> M:
-    """`build(rngs=...)` with shapes in place of arrays, for `fill`."""
-    # No value is drawn, so one key serves. Tracing a real `nnx.Rngs` would take seconds.
-    return nnx.eval_shape(lambda key: build(rngs=SimpleNamespace(params=lambda: key)), _ANY_KEY)
-
-
-def fill[M: nnx.Module](
-    abstract_module: M,
-    fetch: Callable[[str], np.ndarray],
-    dtype: DTypeLike | None,
-    mesh_for: Callable[[int], Mesh | None] = lambda size: None,
-) -> M:
-    """Give values to a module built by `without_weights`, one variable at a time.
-
-    Args:
-        abstract_module: Left as it is.
-        fetch: From a variable's dotted path ("layers.0.mlp.up_proj.kernel") to its value. A
-            transposed view is best returned as it is: JAX reorders it faster than NumPy does.
-        dtype: For all variables; `None` keeps the dtype that each has in `abstract_module`.
-        mesh_for: From the bytes of all weights to the mesh that they are split over. The host
-            holds one tensor at a time, and a device only its share.
-
-    Examples:
-        >>> abstract = without_weights(partial(nnx.Linear, 2, 1, use_bias=False))
-        >>> fill(abstract, {"kernel": np.ones((2, 1))}.get, jnp.float32)(jnp.ones(2)).tolist()
-        [2.0]
-    """
-    (graph, shapes), axes = split(abstract_module), sharding.split_axes(abstract_module)
-    shapes = {path: each.update(dtype=dtype or each.dtype) for path, each in shapes.items()}  # type: ignore[attr-defined]
-    mesh = mesh_for(bytes_per_device(shapes))
-    needed = bytes_per_device(sharding.shard(shapes, abstract_module, mesh))
-    if needed > (free := memory_limit() - memory_in_use()):
-        raise InputError(
-            f"The weights take {gigabytes(needed)} on each device, which has {gigabytes(free)} "
-            "free. Split them over more devices with a mesh such as model=4, or use bfloat16. On a "
-            "GPU, XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 lets JAX use more than three quarters."
-        )
-
-    def load(path: str, abstract: Array) -> Array:
-        value = fetch(path)
-        if value.shape != abstract.shape:
-            raise InputError(
-                f"The checkpoint's weights for {path} have shape {value.shape}, but its config "
-                f"calls for {abstract.shape}. Check that both files are from the same model."
-            )
-        value = value.astype(abstract.dtype, copy=False)
-        # Waiting frees each host copy before the next is read.
-        return put(value, mesh, model=axes.get(path)).block_until_ready()
-
-    return graph.merge({path: load(path, abstract) for path, abstract in shapes.items()})
-
-
-def choose_dtype(name: str | None) -> np.dtype:
-    """The dtype to compute in. `None` gives bfloat16 where the hardware multiplies it natively.
-
-    Examples:
-        >>> choose_dtype("float32").name
-        'float32'
-    """
-    if name is None:
-        name = "bfloat16" if jax.default_backend() != "cpu" or _cpu_has_bfloat16() else "float32"
-    if name not in ("float32", "bfloat16"):
-        raise InputError(f"Unknown dtype {name!r}. Choose float32 or bfloat16.")
-    return jnp.dtype(name)
-
-
-def _cpu_has_bfloat16() -> bool:
-    cpuinfo = Path("/proc/cpuinfo")
-    return cpuinfo.exists() and bool({"avx512_bf16", "amx_bf16"} & set(cpuinfo.read_text().split()))

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int
 
 from bayes_uq.errors import InputError
 from bayes_uq.layers.projection import Projection
+from bayes_uq.models.activations import ACTIVATIONS
 from bayes_uq.models.attention import Attend, Scope, causal_attention, soft_cap
-from bayes_uq.models.checkpoint import ACTIVATIONS
 
 # Cosines and sines, for full layers first and for windowed ones last. Empty for learned positions.
 Rotation = tuple[tuple[Float[Array, "*tokens 1 half"], Float[Array, "*tokens 1 half"]], ...]

@@ -13,8 +13,10 @@ from jax.typing import DTypeLike
 
 from bayes_uq.devices.mesh import MeshLike, make_mesh
 from bayes_uq.errors import InputError
-from bayes_uq.models.checkpoint import ACTIVATIONS, Checkpoint, check_options, fill, without_weights
+from bayes_uq.models.activations import ACTIVATIONS
+from bayes_uq.models.checkpoint import Checkpoint, check_options
 from bayes_uq.models.decoder import Decoder, DecoderConfig
+from bayes_uq.models.filling import fill, without_weights
 
 Config = Mapping[str, Any]
 _LAYER_TYPES = ("full_attention", "sliding_attention")

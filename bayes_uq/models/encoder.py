@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from bayes_uq.errors import InputError
-from bayes_uq.models.checkpoint import ACTIVATIONS
+from bayes_uq.models.activations import ACTIVATIONS
 from bayes_uq.models.encoder_layers import (
     Block,
     DistanceEmbeddings,

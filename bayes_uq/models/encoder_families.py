@@ -13,9 +13,11 @@ from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
 from bayes_uq.errors import InputError
-from bayes_uq.models.checkpoint import ACTIVATIONS, Checkpoint, check_options, fill, without_weights
+from bayes_uq.models.activations import ACTIVATIONS
+from bayes_uq.models.checkpoint import Checkpoint, check_options
 from bayes_uq.models.encoder import Encoder
 from bayes_uq.models.encoder_layers import EncoderConfig, Head
+from bayes_uq.models.filling import fill, without_weights
 
 
 class Family(NamedTuple):
@@ -262,10 +264,8 @@ def _with_head(
             f"{checkpoint.name} is a {architecture}, with no trained {head or 'supported'} head. "
             "Use a fine-tuned model, or head='pooled', or start a new head with num_labels and key."
         )
-    names = checkpoint.config.get("id2label") or {}
-    labels = tuple(names[index] for index in sorted(names, key=int))
     default = _numbered_labels(checkpoint.config.get("num_labels", 2))
-    return replace(config, head=head, labels=labels or default)
+    return replace(config, head=head, labels=checkpoint.labels or default)
 
 
 def _numbered_labels(count: int) -> tuple[str, ...]:

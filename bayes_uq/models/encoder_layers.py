@@ -14,7 +14,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from bayes_uq.models.checkpoint import ACTIVATIONS
+from bayes_uq.models.activations import ACTIVATIONS
 
 Head = Literal["pooled", "sequence", "token"]
 

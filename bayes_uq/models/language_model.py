@@ -7,8 +7,9 @@ from pathlib import Path
 from flax import nnx
 
 from bayes_uq.devices.mesh import MeshLike
+from bayes_uq.devices.precision import choose_dtype
 from bayes_uq.errors import InputError
-from bayes_uq.models.checkpoint import Checkpoint, choose_dtype, open_checkpoint
+from bayes_uq.models.checkpoint import Checkpoint, open_checkpoint
 from bayes_uq.models.decoder import Decoder, DecoderConfig
 from bayes_uq.models.decoder_families import load_decoder
 from bayes_uq.models.tokenizer import load_tokenizer

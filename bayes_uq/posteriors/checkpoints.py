@@ -55,6 +55,8 @@ class Checkpoint:
                 f"{self.path} is not a checkpoint of this run: it differs in {', '.join(changed)}. "
                 "Delete it to start again, or give another path."
             )
+        if digest(arrays[number] for number in sorted(arrays, key=int)) != run.get("checksum"):
+            raise InputError(f"{self.path} is damaged. Delete it to start again.")
         leaves, layout = jax.tree.flatten(first)
         restored = [
             jax.random.wrap_key_data(arrays[str(number)], impl=jax.random.key_impl(leaf))
@@ -67,7 +69,7 @@ class Checkpoint:
     def write(self, state: State) -> None:
         """Replace the file, atomically."""
         arrays = {str(number): leaf for number, leaf in enumerate(jax.tree.leaves(_raw(state)))}
-        contents = to_bytes(arrays, self.run)
+        contents = to_bytes(arrays, self.run | {"checksum": digest(arrays.values())})
         on_first(lambda: write_atomically(self.path, contents))
 
 

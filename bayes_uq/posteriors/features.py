@@ -11,6 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Float, PyTree
 
 from bayes_uq.errors import InputError
+from bayes_uq.layers.graph import modules
 from bayes_uq.layers.select import intercept
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def head_features(problem: Problem, path: str, inputs: PyTree) -> Float[Array, "
 
 def layer_at(model: nnx.Module, path: str) -> Any:
     """The layer with this dotted path."""
-    return {".".join(map(str, p)): layer for p, layer in nnx.iter_modules(model)}[path]
+    return modules(model)[path]
 
 
 @partial(jax.jit, static_argnums=1)

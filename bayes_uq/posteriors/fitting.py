@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
+from bayes_uq.checks import check_positive
 from bayes_uq.devices.hosts import is_first, on_first
 from bayes_uq.devices.memory import check_program
 from bayes_uq.devices.mesh import MeshLike, put, to_host
@@ -24,7 +25,7 @@ from bayes_uq.posteriors.batches import Arrays, AtTargets, Stream, as_batches, c
 from bayes_uq.posteriors.checkpoints import Checkpoint
 from bayes_uq.posteriors.likelihoods import next_token, token_tags
 from bayes_uq.posteriors.posterior import Posterior
-from bayes_uq.posteriors.subspace import LARGE_MODEL, require_positive
+from bayes_uq.posteriors.subspace import LARGE_MODEL
 from bayes_uq.posteriors.training import Loss, Problem, State, advance, finish, init, resolve_loss
 
 CHUNK = 250  # steps that a small model takes on the device between visits to the host
@@ -90,7 +91,7 @@ def fit(
         raise InputError("fit takes a posterior. Make one with bq.wrap(model, method).")
     if steps is not None and epochs is not None:
         raise InputError("Give steps or epochs, not both.")
-    require_positive(batch_size=batch_size, epochs=epochs, report_every=report_every)
+    check_positive(batch_size=batch_size, epochs=epochs, report_every=report_every)
     loss, method = resolve_loss(likelihood), posterior.method
     narrow = loss == next_token() and AtTargets.can_run(posterior.graph.outline())
     loss = token_tags() if narrow else loss

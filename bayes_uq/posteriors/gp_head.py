@@ -4,7 +4,7 @@ from __future__ import annotations  # JAX would evaluate those that name unimpor
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from bayes_uq.errors import InputError
 from bayes_uq.layers.gp_heads import GPHead
-from bayes_uq.layers.graph import Graph, Weights, join_path, split, variables
+from bayes_uq.layers.graph import Graph, Weights, join_path, modules, split, variables
 from bayes_uq.layers.projection import feature_shapes
 from bayes_uq.layers.select import intercept, replace_layers
 from bayes_uq.posteriors.features import layer_at
@@ -47,7 +47,7 @@ class WithGPHead(Subspace):
 
     def place(self, model: nnx.Module, key: PRNGKeyArray, **lora: Any) -> nnx.Module:
         """The model with the GP and any adapters. The old head's weights are dropped."""
-        path = (self if self.on == "head" else replace(self, where=None)).head_path(model)
+        path = self.last_layer(model)
         inputs, outputs = feature_shapes(layer_at(model, path))
         if len(inputs) != 1 or len(outputs) != 1:
             raise InputError(f"A GP head reads and writes one axis, and {path!r} has more.")
@@ -113,8 +113,7 @@ def current(state: State, trainable: Weights) -> Weights:
 
 def find_head(placed: nnx.Module) -> str:
     """The path of the GP."""
-    paths = (path for path, module in nnx.iter_modules(placed) if isinstance(module, GPHead))
-    return ".".join(map(str, next(paths)))
+    return next(iter(modules(placed, GPHead)))
 
 
 @lru_cache(maxsize=64)

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
+from bayes_uq.checks import check_positive, check_share
 from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import Weights, join_path
 from bayes_uq.layers.sampling import normals
 from bayes_uq.layers.select import intercept
 from bayes_uq.layers.weight_noise import kernel_product
 from bayes_uq.posteriors.likelihoods import Gaussian, Likelihood
-from bayes_uq.posteriors.subspace import require_positive
 
 
 def gaussian_kl(
@@ -51,9 +51,8 @@ def scale_mixture(
         >>> print(f"{scale_mixture(narrow=0.5).log_prob(jnp.zeros(())):.4f}")
         -0.5135
     """
-    require_positive(wide=wide, narrow=narrow)
-    if not 0 < share < 1:
-        raise InputError(f"share must be between 0 and 1, not {share}.")
+    check_positive(wide=wide, narrow=narrow)
+    check_share("share", share)
     return ScaleMixture(share=share, wide=wide, narrow=narrow)
 
 
@@ -107,5 +106,5 @@ def noise_contrastive(
     mean at `x̃ = x + input_std ε`; for tokens, `x` is what the head reads. `y` is the target in
     regression; logits are only widened. Standardise the data.
     """
-    require_positive(input_std=input_std, output_std=output_std, weight=weight)
+    check_positive(input_std=input_std, output_std=output_std, weight=weight)
     return NoiseContrastive(input_std=input_std, output_std=output_std, weight=weight)

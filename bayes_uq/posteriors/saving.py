@@ -48,7 +48,7 @@ def save_posterior(
     flat = traverse_util.flatten_dict(tree | {"params": posterior.params}, keep_empty_nodes=True)
     empty = [path for path, leaf in flat.items() if leaf is traverse_util.empty_node]
     data = to_bytes({json.dumps(path): leaf for path, leaf in flat.items() if path not in empty})
-    weights = f"weights-{hashlib.sha256(data).hexdigest()[:16]}.safetensors"
+    weights = _weights_name(data)
     manifest = {
         "format": FORMAT,
         "version": VERSION,
@@ -64,6 +64,10 @@ def save_posterior(
     except (TypeError, ValueError) as error:
         raise InputError(f"The metadata must be plain JSON: {error}.") from None
     on_first(partial(_write, Path(folder), weights, data, text))
+
+
+def _weights_name(data: bytes) -> str:
+    return f"weights-{hashlib.sha256(data).hexdigest()[:16]}.safetensors"
 
 
 def _write(folder: Path, weights: str, data: bytes, text: str) -> None:
@@ -116,6 +120,8 @@ def load_posterior(folder: str | Path, model: nnx.Module) -> Posterior:
         method, likelihood = decode(manifest["method"]), decode(manifest["likelihood"])
         saved, path = dict(manifest["base"]), folder / Path(manifest["weights"]).name
         flat = {tuple(json.loads(name)): array for name, array in read_arrays(path)[0].items()}
+        if _weights_name(path.read_bytes()) != path.name:
+            raise InputError(f"{path} is damaged: it differs from what was saved. Restore it.")
         flat |= {tuple(empty): traverse_util.empty_node for empty in manifest["empty"]}
         tree = traverse_util.unflatten_dict(flat)
         shared, params = tree["shared"], tree["params"]

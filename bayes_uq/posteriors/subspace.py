@@ -2,9 +2,9 @@
 
 from __future__ import annotations  # JAX would evaluate those that name unimported types
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, get_args
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,9 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from bayes_uq.checks import check_choice, check_positive
 from bayes_uq.errors import InputError
-from bayes_uq.layers.graph import Graph, Weights, variables
+from bayes_uq.layers.graph import Graph, Weights, modules, variables
 from bayes_uq.layers.lora import LoRA, initial_a
 from bayes_uq.layers.projection import LINEAR_LAYERS
 from bayes_uq.layers.rank_one import FastWeight, RankOne
@@ -72,11 +73,10 @@ class Subspace(Method):
     prior_std: float | None = None
 
     def __post_init__(self) -> None:
-        if self.on not in ("weights", "lora", "rank_one", "head"):
-            raise InputError(f"on={self.on!r} is not 'weights', 'lora', 'rank_one' or 'head'.")
+        check_choice("on", self.on, get_args(On))
         if self.on == "head" and self.rank is not None:
             raise InputError("on='head' takes no rank. For adapters and the head, give only rank.")
-        require_positive(rank=self.rank, alpha=self.alpha, prior_std=self.prior_std)
+        check_positive(rank=self.rank, alpha=self.alpha, prior_std=self.prior_std)
         if self.on == "weights" and self.rank is not None:
             object.__setattr__(self, "on", "lora")
         if self.on == "lora" and self.rank is None:
@@ -123,6 +123,10 @@ class Subspace(Method):
             )
         return found[0]
 
+    def last_layer(self, model: nnx.Module) -> str:
+        """The head's path, also where `where` places something else."""
+        return (self if self.on == "head" else replace(self, where=None)).head_path(model)
+
     def _trained_heads(self, model: nnx.Module) -> list[str]:
         if isinstance(self.head, str):
             return list(select(model, self.head, kinds=(nnx.Module,)))
@@ -136,8 +140,8 @@ class Subspace(Method):
             paths = self._trained_heads(placed)
         else:
             paths = [""] if self.where is None else [*select(placed, self.where, kinds=(object,))]
-        modules = {".".join(map(str, path)): module for path, module in nnx.iter_modules(placed)}
-        chosen = {id(v) for path in paths for v in variables(modules[path]).values()}
+        layers = modules(placed)
+        chosen = {id(v) for path in paths for v in variables(layers[path]).values()}
         adapters = ADAPTERS if self.on in ("lora", "rank_one") else ()
         picked: dict[str, nnx.Variable] = {
             name: variable
@@ -151,9 +155,13 @@ class Subspace(Method):
 
     def initial(self, placed: nnx.Module) -> Weights:
         """The weights to fit, in float32, from a placed model."""
-        return {
-            name: jnp.asarray(v.get_value(), jnp.float32) for name, v in self.pick(placed).items()
-        }
+        return in_float32(self.pick(placed))
+
+    def starts(self, placed: nnx.Module, key: PRNGKeyArray, count: int) -> Weights:
+        """Where members or chains begin, stacked. The first begins at the model's weights."""
+        first = self.initial(placed)
+        others = [self.restart(first, jax.random.fold_in(key, n)) for n in range(1, count)]
+        return stack([first, *others])
 
     def weights(self, posterior: Posterior) -> Weights:
         """The weights to fit, and the likelihood's own, in float32, at the posterior's centre."""
@@ -223,11 +231,9 @@ class Subspace(Method):
         return problem.posterior.updated(shared=state.trainable | state.buffers)
 
 
-def require_positive(**settings: float | None) -> None:
-    """Refuse a setting that is given and not above zero."""
-    for name, value in settings.items():
-        if value is not None and not value > 0:
-            raise InputError(f"{name} must be above 0, not {value}.")
+def in_float32(chosen: dict[str, nnx.Variable]) -> Weights:
+    """The variables' values, as they are fitted."""
+    return {name: jnp.asarray(v.get_value(), jnp.float32) for name, v in chosen.items()}
 
 
 def stack(members: list[Weights]) -> Weights:
@@ -241,8 +247,7 @@ def take(members: Weights, index: int | Int[Array, ""]) -> Weights:
 
 
 def _named(model: nnx.Module, names: tuple[str, ...]) -> list[str]:
-    paths = [path for path, _ in nnx.iter_modules(model) if path and path[-1] in names]
-    return [".".join(map(str, path)) for path in paths]
+    return [path for path in modules(model) if path.rpartition(".")[2] in names]
 
 
 @lru_cache(maxsize=64)

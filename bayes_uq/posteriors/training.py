@@ -13,6 +13,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from bayes_uq.checks import check_count
 from bayes_uq.devices.memory import check_program
 from bayes_uq.devices.mesh import DATA, MeshLike, along, constrain, localise, mesh_for
 from bayes_uq.errors import InputError
@@ -98,11 +99,13 @@ class Problem:
     def nll(self, weights: Weights, batch: PyTree) -> tuple[Float[Array, ""], Weights]:
         """The mean negative log-likelihood in training mode, and the buffers after the batch."""
         model = self.model(weights)
-        value = self.score(model, batch, weights)
-        if not (before := self.buffers()):
-            return value, {}
-        after = split(model)[1]
-        return value, {name: after[name].astype(old.dtype) for name, old in before.items()}
+        return self.score(model, batch, weights), self.buffers_of(model)
+
+    def buffers_of(self, model: Any) -> Weights:
+        """The buffers of a model that has been run."""
+        before = self.buffers()
+        after = split(model)[1] if before else {}
+        return {name: after[name].astype(old.dtype) for name, old in before.items()}
 
     def buffers(self) -> Weights:
         """The state that the model updates itself, as it was before training."""
@@ -221,8 +224,7 @@ def init(
         raise InputError("Training takes a posterior. Make one with bq.wrap(model, method).")
     if not size > 0 or steps < 0:
         raise InputError(f"There is nothing to fit with {size} targets and {steps} steps.")
-    if not (isinstance(accumulate, int) and accumulate >= 1):
-        raise InputError(f"accumulate must be a whole number of at least 1, not {accumulate!r}.")
+    check_count("accumulate", accumulate, 1)
     if remat and not any(hasattr(m, "remat") for _, m in nnx.iter_modules(posterior.module())):
         raise InputError("remat is for this library's models. In your own, use nnx.remat.")
     loss = resolve_loss(loss)

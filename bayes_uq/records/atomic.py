@@ -44,7 +44,7 @@ def busy(path: Path) -> InputError:
 @contextmanager
 def reserved(folder: Path) -> Iterator[None]:
     """Keep other runs from a folder that may not exist yet. The lock ends with the process."""
-    lock = FileLock(folder.with_name(f"{folder.name}.lock"), blocking=False)
+    lock = FileLock(folder.with_name(f".{folder.name}.bayes-uq.lock"), blocking=False)
     with explain_write_errors(folder):
         try:
             lock.acquire()

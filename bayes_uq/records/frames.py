@@ -38,8 +38,11 @@ class Records(list[Row]):
         scores = _names(record.get("scores") or {} for record in self)
         frame = data_frame(self).drop(columns="scores", errors="ignore")
         prefix = "scores." * (not set(frame.columns).isdisjoint(scores))
-        values = data_frame(record.get("scores") or {} for record in self).astype(float)
-        return frame.join(values.add_prefix(prefix))
+        values = data_frame(record.get("scores") or {} for record in self)
+        values = values.astype({name: float for name in values if values[name].isna().all()})
+        frame = frame.join(values.add_prefix(prefix))
+        frame.attrs["scores"] = scores  # so that `evaluate` takes no other column for one
+        return frame
 
     def _repr_html_(self) -> str:
         shown, present = self[:_SHOWN_ROWS], _names(self)

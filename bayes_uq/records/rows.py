@@ -77,6 +77,10 @@ def _answers(value: Any, where: str) -> list[str]:
     return _samples([str(x) if type(x) in (int, float) and x == x else x for x in items], where)
 
 
+def _answer(value: Any, where: str) -> str:
+    return _text(str(value) if type(value) is int else value, where)
+
+
 def _messages(value: Any, where: str) -> list[dict[str, Any]]:
     messages = list_value(value, where, _MESSAGES)
     if not messages:
@@ -125,7 +129,7 @@ _FIELDS: dict[str, Callable[[Any, str], Any]] = {
     "id": _id,
     "answers": _answers,
     "correct": _correct,
-    "answer": _text,
+    "answer": _answer,
     "samples": _samples,
 }
 _ASKS = ("question", "messages", "prompt")
@@ -194,11 +198,20 @@ def locate(rows: Rows, columns: Iterable[str]) -> Iterator[tuple[str, Any]]:
     if isinstance(rows, str) and rows.lower().endswith(SUFFIXES) and Path(rows).is_file():
         raise InputError(f"A string is a question. To read the file, pass Path({rows!r}).")
     if hasattr(rows, "itertuples"):  # pandas
-        rows = rows.to_dict("records")  # type: ignore[attr-defined]
+        rows = _frame_rows(rows)
     elif hasattr(rows, "columns"):  # iterating it would ask its column names
         raise InputError("Pass a pandas data frame, or this one's rows as a list of dictionaries.")
     listed = rows if isinstance(rows, Iterable) and not isinstance(rows, str | Mapping) else [rows]
     return ((f"Row {number}", row) for number, row in enumerate(listed, 1))
+
+
+def _frame_rows(frame: Any) -> list[Row]:
+    """With None for an empty cell. A gap makes pandas hold whole numbers as floats: undo that."""
+    gapped = [name for name, column in frame.items() if column.dtype == float and column.hasnans]
+    whole = [name for name in gapped if frame[name].dropna().abs().lt(2**53).all()]
+    whole = [name for name in whole if frame[name].dropna().mod(1).eq(0).all()]
+    cells = frame.astype(dict.fromkeys(whole, "Int64")).astype(object)
+    return cells.where(frame.notna(), None).to_dict("records")
 
 
 def some[T](located: Iterable[T], source: Any) -> list[T]:

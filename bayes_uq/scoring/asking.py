@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import softmax
 
 from bayes_uq.errors import InputError
 from bayes_uq.generation.generator import Query, Reply
@@ -151,5 +152,4 @@ def _finished(completion: Completion) -> str:
 
 
 def _mean(values: Sequence[float], log_probs: Sequence[float]) -> float:
-    weights = np.exp(np.subtract(log_probs, max(log_probs), dtype=float))
-    return float(weights @ np.array(values) / weights.sum())
+    return float(np.average(values, weights=softmax(np.array(log_probs, float))))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Float
+from scipy.special import expit, softmax
 
 from bayes_uq.errors import InputError
 from bayes_uq.models.checkpoint import Checkpoint, open_checkpoint
@@ -55,7 +56,7 @@ class NLI(CrossEncoder):
 
     @staticmethod
     def columns(checkpoint: Checkpoint) -> list[int]:
-        labels = _labels(checkpoint)
+        labels = checkpoint.labels
         order = [i for stem in LABELS for i, x in enumerate(labels) if x.lower().startswith(stem)]
         if not len(labels) == len(order) == 3:
             raise InputError(
@@ -65,7 +66,7 @@ class NLI(CrossEncoder):
         return order
 
     def _from_logits(self, logits: Float[np.ndarray, "pairs 3"]) -> Float[np.ndarray, "pairs 3"]:
-        return np.exp(logits - np.logaddexp.reduce(logits, -1, keepdims=True))
+        return softmax(logits, -1)
 
 
 class Similarity(CrossEncoder):
@@ -75,7 +76,7 @@ class Similarity(CrossEncoder):
 
     @staticmethod
     def columns(checkpoint: Checkpoint) -> list[int]:
-        if len(_labels(checkpoint)) != 1:
+        if len(checkpoint.labels) != 1:
             raise InputError(
                 f"{checkpoint.name} is no similarity model. That is a cross-encoder with one "
                 "output, such as cross-encoder/stsb-roberta-large."
@@ -83,7 +84,7 @@ class Similarity(CrossEncoder):
         return [0]
 
     def _from_logits(self, logits: Float[np.ndarray, "pairs 1"]) -> Float[np.ndarray, " pairs"]:
-        return np.exp(-np.logaddexp(0, -logits[:, 0]))
+        return expit(logits[:, 0])
 
 
 def compare(load: Callable[[], CrossEncoder], pairs: Sequence[Pair]) -> Iterator[Any]:
@@ -98,8 +99,3 @@ def compare(load: Callable[[], CrossEncoder], pairs: Sequence[Pair]) -> Iterator
         chunk = pairs[start : start + _MAX_PAIRS]
         found = model([pair for pair in chunk if pair[0] != pair[1]])
         yield from (model.identical if a == b else found.get((a, b), too_long) for a, b in chunk)
-
-
-def _labels(checkpoint: Checkpoint) -> list[str]:
-    names = checkpoint.config.get("id2label") or {}
-    return [str(names[index]) for index in sorted(names, key=int)]

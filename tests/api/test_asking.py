@@ -85,6 +85,8 @@ def one(model, scores, row="Capital of France?", **options):
         ("self_reflection_doubt", {"once_more": "(C)", "incorrect": "A"}, 0.25),
         ("self_reflection_doubt", {"once_more": "Hmm.", "incorrect": "B"}, 1),
         ("selfcheck_prompt", {"Claim": "No."}, 1),
+        ("bsdetector_doubt", {"once_more": "(C)", "incorrect": "B"}, 0.3 * 0.75),
+        ("sac3_self", {"Second_answer": "No", "France": ["Paris"] * 8 + ["Lyon"] * 3}, 0.3),
         (
             "sac3_question",
             {

@@ -170,6 +170,10 @@ def test_a_truncated_posterior_calibration_or_training_checkpoint_is_named(tmp_p
     assert run("fit", source, out) == 2 and "Delete it to start" in capsys.readouterr().err
     (tmp_path / "out.checkpoint").unlink()
     assert run("fit", source, out) == 0
+    [weights] = out.glob("weights-*")
+    weights.write_bytes(weights.read_bytes()[:-8] + bytes(8))
+    assert main(["score", INTENTS, "--posterior", str(out)]) == 2
+    assert "differs from what was saved" in capsys.readouterr().err
     for path, message in [
         (*out.glob("weights-*"), "cannot be read"),
         (out / "posterior.json", "valid"),
@@ -221,6 +225,8 @@ def test_a_server_that_goes_away_is_no_fault_of_the_input(tmp_path, capsys):
         assert "answered 503" in capsys.readouterr().err
         server.screen = lambda _: None
         assert ask(server, source, *options) == 0
+        assert ask(server, source, *options[:-1], '{"a": 2}') == 2
+        assert "extra_body was" in capsys.readouterr().err
     assert len(lines(Path(tmp_path, "out").read_text())) == 99
     assert len(server.requests) < 105 and server.requests[0].body["a"] == 1
 

@@ -12,14 +12,11 @@ from flax import nnx
 from huggingface_hub import errors
 from safetensors.numpy import save_file
 
+from bayes_uq.devices.precision import choose_dtype
 from bayes_uq.errors import InputError
-from bayes_uq.models.checkpoint import (
-    ACTIVATIONS,
-    check_options,
-    choose_dtype,
-    fill,
-    open_checkpoint,
-)
+from bayes_uq.models.activations import ACTIVATIONS
+from bayes_uq.models.checkpoint import check_options, open_checkpoint
+from bayes_uq.models.filling import fill
 
 ROOT = Path(__file__).parents[1] / "data" / "checkpoints"
 

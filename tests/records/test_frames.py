@@ -18,7 +18,7 @@ def test_a_frame_has_a_column_for_each_score_and_evaluates_as_its_records_do():
     frame = RECORDS.to_frame()
     assert list(frame) == ["question", "answer", "answers", "degree", "eigv"]
     assert np.isnan(frame.degree[0]) and frame.eigv.tolist() == list(range(60))
-    assert bq.evaluate(frame) == bq.evaluate(RECORDS)
+    assert bq.evaluate(frame.assign(year=range(60))) == bq.evaluate(RECORDS)
     assert bq.Records().to_frame().empty
 
 
@@ -57,3 +57,13 @@ def test_a_frame_is_read_as_rows():
 def test_an_unknown_option_is_named(job):
     with pytest.raises(bq.InputError, match="There is no option 'sed'"):
         job(RECORDS, sed=1)
+
+
+def test_a_frame_with_gaps_gives_its_files_rows(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("question,answers,answer\nWhen?,1969,1969\nWho?,,\n")
+    assert check_rows(pd.read_csv(path)) == check_rows(path)
+    frame = pd.DataFrame([{"text": "a", "id": 7, "errors": {"ood": "No."}}, {"text": "b"}])
+    first, second = check_rows(frame, "labels")
+    assert first["id"] == 7 and second == {"text": "b", "errors": None}
+    with pytest.raises(bq.InputError, match="column"):
+        bq.embed(frame)

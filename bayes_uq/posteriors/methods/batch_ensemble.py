@@ -11,12 +11,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from bayes_uq.checks import check_positive
 from bayes_uq.errors import InputError
-from bayes_uq.layers.graph import Weights, variables
+from bayes_uq.layers.graph import Weights, parameters, variables
 from bayes_uq.layers.rank_one import FastWeight
 from bayes_uq.posteriors.ensemble import Ensemble
 from bayes_uq.posteriors.posterior import Posterior
-from bayes_uq.posteriors.subspace import On, Placement, Subspace, require_positive
+from bayes_uq.posteriors.subspace import On, Placement, Subspace
 
 if TYPE_CHECKING:
     from bayes_uq.posteriors.training import Problem, State
@@ -45,9 +46,7 @@ class BatchEnsemble(Ensemble):
         return model, fast
 
     def pick(self, placed: nnx.Module) -> dict[str, nnx.Variable]:
-        if self.rank is not None:
-            return super().pick(placed)
-        return {name: v for name, v in variables(placed).items() if isinstance(v, nnx.Param)}
+        return parameters(placed) if self.rank is None else super().pick(placed)
 
     @property
     def updates_state(self) -> bool:
@@ -84,7 +83,7 @@ def batch_ensemble(members: int = 4, **placement: Unpack[Placement]) -> BatchEns
     from `N(1, min(2 / fan_in, 1 / 16))`, or with `pretrained=False` as random signs. Every member
     sees every batch. For `placement`, see `Subspace`.
     """
-    require_positive(members=members)
+    check_positive(members=members)
     if placement.get("on", "rank_one") != "rank_one":
         raise InputError("batch_ensemble is always on='rank_one'. For LoRA beside it, give rank=.")
     return BatchEnsemble(members=members, **placement)

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from bayes_uq.checks import check_positive
 from bayes_uq.errors import InputError
-from bayes_uq.layers.graph import Weights, split
+from bayes_uq.layers.graph import Weights, modules, split
 from bayes_uq.layers.select import intercept
 from bayes_uq.posteriors.ensemble import Ensemble
 from bayes_uq.posteriors.posterior import Posterior, wrap
-from bayes_uq.posteriors.subspace import Placement, require_positive, stack, take
+from bayes_uq.posteriors.subspace import Placement, stack, take
 
 if TYPE_CHECKING:
     from bayes_uq.posteriors.training import Problem, State
@@ -32,9 +33,7 @@ class DeepEnsemble(Ensemble):
 
     def attach(self, model: nnx.Module, key: PRNGKeyArray) -> tuple[nnx.Module, Weights]:
         model = self.place(model, key)
-        first = self.initial(model)
-        others = [self.restart(first, jax.random.fold_in(key, m)) for m in range(1, self.members)]
-        return model, stack([first, *others])
+        return model, self.starts(model, key, self.members)
 
     @property
     def replicas(self) -> int:
@@ -78,7 +77,7 @@ def deep_ensemble(
             0.01) of each feature's range in the batch. For tokens, `x` is their embedding.
         placement: Which weights; see `Subspace`.
     """
-    require_positive(members=members, adversarial=adversarial)
+    check_positive(members=members, adversarial=adversarial)
     return DeepEnsemble(members=members, bagging=bagging, adversarial=adversarial, **placement)
 
 
@@ -141,9 +140,9 @@ def _adversarial_nll(
 
 
 def _embedding_path(model: nnx.Module) -> str:
-    modules = {".".join(map(str, path)): module for path, module in nnx.iter_modules(model)}
-    named = [path for path in ("embed", "embeddings") if path in modules]
-    tables = {path: m.num_embeddings for path, m in modules.items() if isinstance(m, nnx.Embed)}
+    layers = modules(model)
+    named = [path for path in ("embed", "embeddings") if path in layers]
+    tables = {path: m.num_embeddings for path, m in layers.items() if isinstance(m, nnx.Embed)}
     if not named and not tables:
         raise InputError("Adversarial training needs float inputs, or a model with an nnx.Embed.")
     return named[0] if named else max(tables, key=tables.__getitem__)

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from bayes_uq.checks import check_positive
 from bayes_uq.errors import InputError
 from bayes_uq.layers.gp_heads import DeepGPHead
 from bayes_uq.layers.graph import Weights, join_path
 from bayes_uq.posteriors.features import layer_at
 from bayes_uq.posteriors.gp_head import SAMPLE, WithGPHead, current, find_head, gp_path
-from bayes_uq.posteriors.subspace import Placement, require_positive
+from bayes_uq.posteriors.subspace import Placement
 
 if TYPE_CHECKING:
     from bayes_uq.posteriors.training import Problem, State
@@ -91,7 +92,7 @@ def deep_gp(
         >>> bq.predict(posterior, jnp.ones((5, 2)), key=jax.random.key(0), members=4).shape
         (4, 5, 3)
     """
-    require_positive(layers=layers, inducing=inducing, width=width)
+    check_positive(layers=layers, inducing=inducing, width=width)
     if max(inducing, width or 0) > SAMPLE:
         raise InputError(f"inducing and width can be at most {SAMPLE}.")
     return DeepGP(layers=layers, inducing=inducing, width=width, **placement)

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from bayes_uq.errors import InputError
+from bayes_uq.checks import check_positive, check_share
 from bayes_uq.layers.graph import Weights
 from bayes_uq.layers.sampling import normal_like
 from bayes_uq.posteriors.gaussians import MeanField
 from bayes_uq.posteriors.likelihoods import PREFIX
 from bayes_uq.posteriors.posterior import Posterior
-from bayes_uq.posteriors.subspace import Placement, require_positive
+from bayes_uq.posteriors.subspace import Placement
 
 if TYPE_CHECKING:
     import optax
@@ -123,7 +123,7 @@ def ivon(
             its start. With the paper's 0.99999 a short run's variance is set by `hessian` alone.
         placement: Which weights, and the prior, by default of deviation 1; see `Subspace`.
     """
-    require_positive(kl_weight=kl_weight, hessian=hessian)
-    if hessian_decay is not None and not 0 < hessian_decay < 1:
-        raise InputError(f"hessian_decay must be between 0 and 1, not {hessian_decay}.")
+    check_positive(kl_weight=kl_weight, hessian=hessian)
+    if hessian_decay is not None:
+        check_share("hessian_decay", hessian_decay)
     return IVON(kl_weight=kl_weight, hessian=hessian, hessian_decay=hessian_decay, **placement)

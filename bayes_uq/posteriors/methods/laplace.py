@@ -15,15 +15,16 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from bayes_uq.checks import check_choice, check_positive
 from bayes_uq.devices.mesh import to_host
 from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import Weights
 from bayes_uq.layers.sampling import normal_like
 from bayes_uq.posteriors import curvature, factors
-from bayes_uq.posteriors.gaussians import WeightGaussian, in_float32
+from bayes_uq.posteriors.gaussians import WeightGaussian
 from bayes_uq.posteriors.likelihoods import LOG_STD, Bernoulli, Categorical, Gaussian
 from bayes_uq.posteriors.posterior import Posterior
-from bayes_uq.posteriors.subspace import Placement, Subspace, require_positive
+from bayes_uq.posteriors.subspace import Placement, Subspace, in_float32
 from bayes_uq.posteriors.tolerance import mixture_nll, most_noise
 
 if TYPE_CHECKING:
@@ -47,11 +48,9 @@ class Laplace(WeightGaussian):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.structure not in (None, "full", "kronecker", "diagonal"):
-            raise InputError(
-                f"structure={self.structure!r} is not 'full', 'kronecker' or 'diagonal'."
-            )
-        require_positive(factor_rank=self.factor_rank, tolerance=self.tolerance)
+        if self.structure is not None:
+            check_choice("structure", self.structure, ("full", "kronecker", "diagonal"))
+        check_positive(factor_rank=self.factor_rank, tolerance=self.tolerance)
 
     def attach(self, model: nnx.Module, key: PRNGKeyArray) -> tuple[nnx.Module, PyTree]:
         model = self.place(model, key)

@@ -16,11 +16,12 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from bayes_uq.checks import check_choice, check_positive
 from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import Weights
 from bayes_uq.layers.sampling import normal_like
 from bayes_uq.posteriors.posterior import Posterior
-from bayes_uq.posteriors.subspace import Placement, Subspace, require_positive, stack, take
+from bayes_uq.posteriors.subspace import Placement, Subspace, take
 
 if TYPE_CHECKING:
     import optax
@@ -48,9 +49,8 @@ class MCMC(Subspace):
 
     def attach(self, model: nnx.Module, key: PRNGKeyArray) -> tuple[nnx.Module, PyTree]:
         model = self.place(model, key)
-        first = self.initial(model)
-        others = [self.restart(first, jax.random.fold_in(key, c)) for c in range(1, self.chains)]
-        return model, {"draws": {name: w[:, None] for name, w in stack([first, *others]).items()}}
+        starts = self.starts(model, key, self.chains)
+        return model, {"draws": {name: w[:, None] for name, w in starts.items()}}
 
     def draw(self, params: PyTree, key: PRNGKeyArray, index: Int[Array, ""]) -> Weights:
         # A stride near the golden ratio spreads the first few members over the whole run.
@@ -205,9 +205,8 @@ def mcmc(
             cycles, a third of the rest is burn-in.
         placement: Which weights, and the prior, by default of deviation 1; see `Subspace`.
     """
-    if sampler not in (*MOMENTUM, "nuts"):
-        raise InputError(f"The sampler must be 'sghmc', 'sgld' or 'nuts', not {sampler!r}.")
-    require_positive(chains=chains, draws=draws, step_size=step_size, cycles=cycles, warmup=warmup)
+    check_choice("sampler", sampler, (*MOMENTUM, "nuts"))
+    check_positive(chains=chains, draws=draws, step_size=step_size, cycles=cycles, warmup=warmup)
     if not temperature >= 0 or (sampler == "nuts" and (temperature != 1 or cycles or step_size)):
         raise InputError("The temperature is at least 0; NUTS takes none, nor cycles or step_size.")
     if not 0 <= descent < 1:

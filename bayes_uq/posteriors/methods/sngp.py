@@ -14,10 +14,11 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from bayes_uq.checks import check_positive
 from bayes_uq.devices.mesh import to_host
 from bayes_uq.errors import InputError
 from bayes_uq.layers.gp_heads import RandomFeatureHead
-from bayes_uq.layers.graph import Graph, Weights, join_path
+from bayes_uq.layers.graph import Graph, Weights, join_path, modules
 from bayes_uq.layers.projection import LINEAR_LAYERS, feature_shapes
 from bayes_uq.layers.sampling import normals
 from bayes_uq.layers.select import select
@@ -27,7 +28,7 @@ from bayes_uq.posteriors.features import layer_at
 from bayes_uq.posteriors.gp_head import WithGPHead, current, find_head, gp_path, head_inputs
 from bayes_uq.posteriors.likelihoods import Categorical, Gaussian
 from bayes_uq.posteriors.posterior import Posterior
-from bayes_uq.posteriors.subspace import Placement, require_positive
+from bayes_uq.posteriors.subspace import Placement
 
 if TYPE_CHECKING:
     from bayes_uq.posteriors.training import Problem, State
@@ -62,11 +63,7 @@ class SNGP(WithGPHead):
 
     def kernels(self, placed: nnx.Module) -> dict[str, tuple[int, int]]:
         """The kernels to bound, each with its shape as a matrix."""
-        layers = {
-            ".".join(map(str, path)): module
-            for path, module in nnx.iter_modules(placed)
-            if isinstance(module, LINEAR_LAYERS)
-        }
+        layers = modules(placed, LINEAR_LAYERS)
         trained, shapes = self.pick(placed), {}
         for path, layer in (select(placed, self.bounded) if self.bounded else layers).items():
             if (name := join_path(path, "kernel")) in trained:
@@ -182,7 +179,7 @@ def sngp(
         >>> bq.predict(posterior, jnp.ones((5, 2)), key=jax.random.key(0), members=4).shape
         (4, 5, 3)
     """
-    require_positive(features=features, length_scale=length_scale, ridge=ridge, bound=bound)
+    check_positive(features=features, length_scale=length_scale, ridge=ridge, bound=bound)
     if callable(bounded):
         raise InputError("bounded= takes a pattern or a list of patterns, not a function.")
     return SNGP(

@@ -12,11 +12,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from bayes_uq.checks import check_positive
 from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import Weights
 from bayes_uq.layers.sampling import normal_like
 from bayes_uq.posteriors.posterior import Posterior
-from bayes_uq.posteriors.subspace import Placement, Subspace, require_positive
+from bayes_uq.posteriors.subspace import Placement, Subspace
 
 if TYPE_CHECKING:
     import optax
@@ -121,5 +122,5 @@ def swag(*, iterates: int = 40, columns: int = 20, **placement: Unpack[Placement
         columns: `K`, how many of the last deviations from the running mean form `D`.
         placement: Which weights; see `Subspace`.
     """
-    require_positive(iterates=iterates, columns=columns)
+    check_positive(iterates=iterates, columns=columns)
     return SWAG(iterates=iterates, columns=columns, **placement)

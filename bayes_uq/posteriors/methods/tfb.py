@@ -14,13 +14,14 @@ import numpy as np
 from flax import nnx
 from jaxtyping import PRNGKeyArray, PyTree
 
+from bayes_uq.checks import check_positive
 from bayes_uq.devices.mesh import to_host
 from bayes_uq.errors import InputError
 from bayes_uq.layers.graph import variables
-from bayes_uq.posteriors.gaussians import MeanField, in_float32
+from bayes_uq.posteriors.gaussians import MeanField
 from bayes_uq.posteriors.likelihoods import Likelihood
 from bayes_uq.posteriors.posterior import Posterior
-from bayes_uq.posteriors.subspace import On, require_positive
+from bayes_uq.posteriors.subspace import On, in_float32
 from bayes_uq.posteriors.tolerance import mixture_nll, most_noise
 
 if TYPE_CHECKING:
@@ -133,7 +134,7 @@ def tfb(
         rounds: Of bisection.
         draws: Members in each round.
     """
-    require_positive(tolerance=tolerance, rounds=rounds, draws=draws)
+    check_positive(tolerance=tolerance, rounds=rounds, draws=draws)
     if len(bounds) != 2 or not 0 < bounds[0] < bounds[1] < math.inf:
         raise InputError(f"bounds must be (low, high) with 0 < low < high, not {bounds}.")
     return TFB(tolerance=tolerance, bounds=(bounds[0], bounds[1]), rounds=rounds, draws=draws)

@@ -4,7 +4,7 @@
 from __future__ import annotations  # JAX would evaluate those that name unimported types
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import jax
@@ -12,17 +12,18 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from bayes_uq.checks import check_choice, check_positive
 from bayes_uq.errors import InputError
-from bayes_uq.layers.graph import Weights, join_path, split
+from bayes_uq.layers.graph import Weights, join_path
 from bayes_uq.layers.projection import feature_shapes
 from bayes_uq.layers.rank_one import FastWeight
 from bayes_uq.layers.sampling import normal_like
 from bayes_uq.layers.weight_noise import kernel_sites, with_flipout, with_local_noise
 from bayes_uq.posteriors.features import layer_at
-from bayes_uq.posteriors.gaussians import MeanField, in_float32
+from bayes_uq.posteriors.gaussians import MeanField
 from bayes_uq.posteriors.posterior import Posterior
 from bayes_uq.posteriors.priors import NoiseContrastive, gaussian_kl
-from bayes_uq.posteriors.subspace import Placement, Subspace, require_positive
+from bayes_uq.posteriors.subspace import Placement, Subspace, in_float32
 
 if TYPE_CHECKING:
     from bayes_uq.posteriors.training import Problem, State
@@ -43,9 +44,8 @@ class Variational(MeanField):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.estimator not in ("flipout", "local", "draws"):
-            raise InputError(f"estimator={self.estimator!r} is not 'flipout', 'local' or 'draws'.")
-        require_positive(kl_weight=self.kl_weight, initial_std=self.initial_std)
+        check_choice("estimator", self.estimator, ("flipout", "local", "draws"))
+        check_positive(kl_weight=self.kl_weight, initial_std=self.initial_std)
 
     def attach(self, model: nnx.Module, key: PRNGKeyArray) -> tuple[nnx.Module, PyTree]:
         model = self.place(model, key)
@@ -55,18 +55,15 @@ class Variational(MeanField):
         mean = in_float32(chosen)
         std = {name: self._first_std(weight) for name, weight in mean.items()}
         if isinstance(self.prior, NoiseContrastive):
-            kernel = join_path(self._last_layer(model), "kernel")
+            kernel = join_path(self.last_layer(model), "kernel")
             if kernel not in (picked := self.pick(model)):
                 raise InputError(f"noise_contrastive needs a head that trains; {kernel} does not.")
             mean |= in_float32({kernel: picked[kernel]})
             # The contrastive term divides by the head's variance, so that cannot start tiny.
-            inputs = math.prod(feature_shapes(layer_at(model, self._last_layer(model)))[0])
+            inputs = math.prod(feature_shapes(layer_at(model, self.last_layer(model)))[0])
             wide = self.initial_std or self.prior.output_std / (3 * math.sqrt(inputs))
             std[kernel] = jnp.full(mean[kernel].shape, wide, jnp.float32)
         return model, {"mean": mean, "std": std}
-
-    def _last_layer(self, model: nnx.Module) -> str:
-        return (self if self.on == "head" else replace(self, where=None)).head_path(model)
 
     def _first_std(self, weight: Array) -> Array:
         if self.initial_std is not None or self.on in ("lora", "rank_one"):
@@ -109,11 +106,10 @@ class Variational(MeanField):
                 rows = len(jax.tree.leaves(batch)[0])
                 model = with_flipout(model, {n: offsets[n] for n in kernels}, layer_key, rows)
         loss = problem.score(model, batch, mean)
-        after = split(model)[1] if state.buffers else {}
-        buffers = {name: after[name].astype(old.dtype) for name, old in state.buffers.items()}
+        buffers = problem.buffers_of(model)
 
         if isinstance(self.prior, NoiseContrastive):
-            head = self._last_layer(problem.model(mean))
+            head = self.last_layer(problem.model(mean))
             fixed = join_path(head, "kernel"), join_path(head, "bias")
             model = problem.model(mean | {n: w for n, w in drawn.items() if n not in fixed})
             loss += self.prior.penalty(model, head, std, problem.loss, batch, input_key)

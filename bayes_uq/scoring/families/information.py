@@ -1,6 +1,7 @@
 """Scores from the model's probabilities."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -53,9 +54,11 @@ def predictive_entropy(sample_log_probs: list[Tokens]) -> np.ndarray:
 
 
 @score(_FAMILY, "uncertainty", NATS, "Malinin and Gales 2021", steady=True)
-def length_normalised_entropy(sample_log_probs: list[Tokens]) -> float:
+def length_normalised_entropy(sample_log_probs: list[Tokens]) -> np.ndarray:
     """Mean of the samples' negative log-probabilities per token."""
-    return -np.mean([each.mean() for each in sample_log_probs])
+    return over_tokens(
+        partial(sequences.predictive_entropy, length_normalised=True), sample_log_probs
+    )
 
 
 @score(_FAMILY, "uncertainty", "0 to ln(samples) nats", _FARQUHAR)
