@@ -34,7 +34,7 @@ def add_endpoint_arguments(parser: argparse.ArgumentParser) -> None:
         "--extra-body",
         type=_json_object,
         metavar="JSON",
-        help="more fields for --endpoint's requests",
+        help="more fields for its requests",
     )
 
 
@@ -55,13 +55,8 @@ def chosen_model(arguments: argparse.Namespace, role: str, served_at: str) -> An
 
     from bayes_uq.generation.endpoint import Endpoint
 
-    names = (
-        "concurrency",
-        "timeout",
-        "retries",
-        "reply_cache",
-        *["extra_body"] * (role == "model"),
-    )
+    names = ["concurrency", "timeout", "retries", "reply_cache"]
+    names += ["extra_body"] * (role == "model")  # a second server may be another vendor's
     given = {key: value for key in names if (value := getattr(arguments, key, None)) is not None}
     cache = given.pop("reply_cache", True)
     return Endpoint(url, name, cache=cache != "off" and cache, **given)
