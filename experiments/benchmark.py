@@ -21,7 +21,7 @@ from bayes_uq.evaluation.calibration import NAME, Calibration
 from bayes_uq.evaluation.metrics import as_confidence, ece
 from bayes_uq.evaluation.result import Evaluation
 from bayes_uq.records.rows import Row
-from bayes_uq.scoring.settings import DEFAULT_MODEL, Settings
+from bayes_uq.scoring.settings import DEFAULT_MODEL, STATE, Settings
 from bayes_uq.scoring.table import DEFAULTS
 from experiments.runner import Experiment, arguments
 
@@ -53,16 +53,22 @@ SCORES = (
     *("answer_degree", "answer_degree_contradiction", "answer_degree_jaccard"),
     *("answer_eccentricity", "kernel_entropy", "num_meanings", "distinct_share"),
 )
-COSTLY = (
-    *("negative_pmi", "negative_conditional_pmi", "p_false"),
-    *("token_sar", "ccp_complement", "p_false_with_samples", "self_reflection_doubt"),
-    *("stated_doubt", "sac3_self", "total", "aleatoric", "epistemic"),
-)
+# Each is a run of its own over the same answers and samples.
+COSTLY: dict[str, dict[str, Any]] = {
+    "tokens": {
+        "scores": ("negative_pmi", "negative_conditional_pmi", "token_sar", "ccp_complement")
+    },
+    "members": {"scores": ("total", "aleatoric", "epistemic"), "posterior": "dropout"},
+    "verdicts": {"scores": ("p_false", "p_false_with_samples")},
+    "stated": {"scores": ("stated_doubt",), "max_reply_tokens": 32},
+    "judged": {"scores": ("sac3_self",)},
+}
 # What a calibration learns from.
 INPUTS = {
-    "all": SCORES,
-    "default": tuple(name for name in DEFAULTS if name in SCORES),
-    "free": ("sequence_nll", "perplexity", "mean_token_entropy"),
+    "all": SCORES,  # and the hidden state
+    "all but the state": SCORES,
+    "the defaults": tuple(name for name in DEFAULTS if name in SCORES),
+    "the free ones": ("sequence_nll", "perplexity", "mean_token_entropy"),
 }
 
 
@@ -96,21 +102,11 @@ class Benchmark:
 
     def costly(self, name: str) -> dict:
         records = self._scored(name, SETS[name][1])[: self._options.costly_rows]
-        more = self._add(records, f"{name}-costly", posterior="dropout", scores=COSTLY)
-        return figures(bq.evaluate(more, scores=[*INPUTS["free"], "semantic_entropy", *COSTLY]))
-
-    def surrogate(self) -> dict:
-        """With the large model's likelihood of the small model's answers as one more score."""
-        asked = {"scores": "surrogate_nll", "surrogate": self._options.large_model}
-        *fit, test = (
-            self._add(self._scored(SOURCE, split), f"{SOURCE}-{split}-surrogate", **asked)
-            for split in filter(None, self._splits(SOURCE))
-        )
-        calibration = bq.calibrate(
-            fit[0] if fit else test, scores=[*INPUTS["free"], "surrogate_nll"]
-        )
-        judged = bq.evaluate(test, calibration=calibration) if fit else calibration.evaluation
-        return figures(judged, calibrated=[NAME])
+        shown = [*INPUTS["the free ones"], "semantic_entropy"]
+        for run, asked in COSTLY.items():
+            records = self._add(records, f"{name}-{run}", **asked)
+            shown += asked["scores"]
+        return figures(bq.evaluate(records, scores=shown))
 
     def large(self) -> dict:
         options, split = self._options, SETS[SOURCE][1]
@@ -124,14 +120,16 @@ class Benchmark:
     def _calibrate(self, name: str, inputs: str) -> Calibration:
         fit, test = self._splits(name)
         scored = self._scored(name, fit or test)
-        return bq.calibrate(scored, scores=INPUTS[inputs], seed=self._options.seed)
+        gather = STATE if inputs == "all" else "none"
+        return bq.calibrate(scored, scores=INPUTS[inputs], gather=gather, seed=self._options.seed)
 
     def _score_split(self, name: str, split: str) -> list[Row]:
         options, fitting = self._options, split == SETS[name][0]
         rows = options.fit_rows if fitting else options.rows[list(SETS).index(name)]
         source = options.data / name / f"{split}.jsonl"
         # NLI pairs leave the question out, as in LM-Polygraph.
-        return self._score(source, f"{name}-{split}-main", rows, scores=SCORES, nli_input="answers")
+        asked = {"scores": (*SCORES, STATE), "nli_input": "answers"}
+        return self._score(source, f"{name}-{split}-main", rows, **asked)
 
     def _add(self, records: list[Row], name: str, **asked: Any) -> list[Row]:
         """The records with more scores of the same answers and samples."""
@@ -173,6 +171,7 @@ def figures(evaluation: Evaluation, calibrated: Sequence[str] = ()) -> dict:
         "auroc": {name: round(value, 4) for name, value in aurocs.items()},
         "standard_error": np.median([np.nanstd(draws["auroc"]) for draws in drawn.values()]),
         "cost": {name: entry["cost"] for name, entry in entries.items()},
+        "missing": {name: entry["missing"] for name, entry in entries.items() if entry["missing"]},
     }
     if calibrated:
         found["correct"] = "".join(map(str, marked.correct.astype(int)))
@@ -197,9 +196,11 @@ def ranking(experiment: Experiment, table: str, cells: dict[str, str]) -> None:
     aurocs = {name: [f["auroc"][name] for f in found] for name in found[0]["auroc"]}
     rows = []
     for name, values in sorted(aurocs.items(), key=lambda item: -np.mean(item[1])):
-        label = f"**`{NAME}`** from {name} scores" if name in INPUTS else f"`{name}`"
+        label = f"**`{NAME}`** from {name}" if name in INPUTS else f"`{name}`"
         shown = (f"{value:.3f}" for value in [*values, np.mean(values)])
-        rows.append([label + " *" * (name in INPUTS["default"]), found[0]["cost"][name], *shown])
+        rows.append(
+            [label + " *" * (name in INPUTS["the defaults"]), found[0]["cost"][name], *shown]
+        )
     errors = [f["standard_error"] for f in found]
     errors.append(np.linalg.norm(errors) / len(errors))
     rows += [
@@ -264,13 +265,6 @@ def calibration_tables(experiment: Experiment) -> None:
     ]
     experiment.table("benchmark_sets", header, rows)
 
-    if cell := cells.get("surrogate"):
-        rival = best_shared([cell])
-        aurocs = (f"{cell['auroc'][name]:.3f}" for name in (rival, "surrogate_nll", NAME))
-        row = [*aurocs, gain([cell], NAME, [rival]), *pooled_ece([cell], NAME)]
-        header = [f"`{rival}`", "`surrogate_nll`", f"`{NAME}`", *judged]
-        experiment.table("benchmark_surrogate", header, [row])
-
 
 def main(options: argparse.Namespace) -> None:
     options.work.mkdir(parents=True, exist_ok=True)
@@ -281,7 +275,6 @@ def main(options: argparse.Namespace) -> None:
             experiment.measure(f"{SOURCE} on {name}", benchmark.carried, name)
     for name in COSTLY_SETS:
         experiment.measure(f"costly {name}", benchmark.costly, name)
-    experiment.measure("surrogate", benchmark.surrogate)
     experiment.measure("large", benchmark.large)
 
     ranking(experiment, "benchmark", {name: name for name in SETS})
@@ -300,5 +293,5 @@ if __name__ == "__main__":
     add("--rows", type=int, nargs=len(SETS), default=[500] * len(SETS), metavar=tuple(SETS))
     add("--fit-rows", type=int, default=500, help="for the calibration; 0 cross-fits it")
     add("--costly-rows", type=int, default=200, help="that get the costly scores")
-    add("--large-rows", type=int, default=500, help="that the large model answers")
+    add("--large-rows", type=int, default=200, help="that the large model answers")
     main(parser.parse_args())

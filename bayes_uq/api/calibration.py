@@ -19,13 +19,14 @@ from bayes_uq.evaluation.calibration import Calibration, changed_settings, check
 from bayes_uq.evaluation.fitting import check_enough, fit_calibration
 from bayes_uq.evaluation.marking import Marked, is_absent
 from bayes_uq.evaluation.options import DEFAULT_CONFIDENCE, Marking
+from bayes_uq.evaluation.probe import states_of
 from bayes_uq.evaluation.scored import Names, Source, listed
 from bayes_uq.posteriors.posterior import Posterior
 from bayes_uq.posteriors.saving import saved_digest
 from bayes_uq.records.rows import COLUMNS
-from bayes_uq.scoring.settings import Settings
+from bayes_uq.scoring.settings import STATE, Settings
 
-GATHERED = ("p_false",)
+GATHERED = ("p_false", STATE)
 
 # Recorded settings that are not passed on when more scores are gathered for the same answers.
 _NOT_REUSED = ("scores", "members", "adaptive", "verifier", "surrogate")
@@ -58,7 +59,7 @@ def calibrate(
             is wrong, with probability `confidence` (0.95).
         coverage: For rows of labels or choices, make prediction sets that are right this often.
         gather: Scores to compute first, which stay only if they help, or "none". By default
-            `p_false`, if the model is local or given, and `scores` is not.
+            `p_false` and `hidden_state`, if the model is local or given, and `scores` is not.
         model: The one that scored the rows, by name or as `score` takes it. For a file it is needed
             only if that model has moved or is not local.
         posterior: The folder of the posterior that scored the file, or "dropout".
@@ -92,15 +93,18 @@ def calibrate(
 
     names = [] if gather == "none" else listed(gather or ())
     if gather is None and scores is None and "probabilities" not in marked.records[0]:
-        reachable = model is not None or (described or {}).get("model_fingerprint")
-        names = list(GATHERED) if reachable else []
+        local = (described or {}).get("model_fingerprint")
+        names = list(GATHERED if local else GATHERED[:1] if model is not None else ())
     names, notes = [name for name in names if name not in marked.scores], []
-    try:
-        marked = _gather(marked, names, described, model, posterior, log) if names else marked
-    except InputError as error:
-        if gather is not None:
-            raise
-        notes.append(f"{', '.join(names)} could not be gathered. {error}")
+    has_states = not np.isnan(states_of(marked.records)).all()
+    if lacking := [name for name in names if not (name == STATE and has_states)]:
+        try:
+            marked = _gather(marked, lacking, described, model, posterior, log)
+        except InputError as error:
+            if gather is not None:
+                raise
+            notes.append(f"{', '.join(lacking)} could not be gathered. {error}")
+            names = [name for name in names if name not in lacking]
 
     calibration = fit_calibration(
         marked,
@@ -186,4 +190,12 @@ def _gather(
     rows = [{k: r[k] for k in kept if not is_absent(r.get(k))} for r in marked.records]
     records = score(model, rows, scores=names, **options)
     found = {n: np.array([r["scores"][n] for r in records], float) for n in records[0]["scores"]}
-    return replace(marked, scores={**found, **marked.scores})
+    detailed = [
+        old | {"score_details": new.get("score_details", {}) | _details(old)}
+        for old, new in zip(marked.records, records, strict=True)
+    ]
+    return replace(marked, records=detailed, scores={**found, **marked.scores})
+
+
+def _details(record: Mapping[str, Any]) -> dict[str, Any]:
+    return details if isinstance(details := record.get("score_details"), dict) else {}

@@ -13,10 +13,11 @@ from bayes_uq.evaluation.comparison import compare
 from bayes_uq.evaluation.marking import Marked, Marker, mark
 from bayes_uq.evaluation.options import DEFAULT_F1, Marking
 from bayes_uq.evaluation.orientation import orient
+from bayes_uq.evaluation.probe import states_of
 from bayes_uq.evaluation.result import Evaluation
 from bayes_uq.evaluation.scored import Names, Scored, Source, read_scored
 from bayes_uq.records.atomic import refuse_special_file
-from bayes_uq.scoring.settings import Settings
+from bayes_uq.scoring.settings import STATE, Settings
 
 
 def evaluate(
@@ -105,17 +106,21 @@ def _marker(marking: Marking) -> Marker | None:
 
 
 def _calibrated(scored: Scored, calibration: Calibration) -> Scored:
-    if lacking := [name for name in calibration.scores if name not in scored.scores]:
+    names = [name for name in calibration.scores if name != STATE]
+    lacking = [name for name in names if name not in scored.scores]
+    if STATE in calibration.scores and np.isnan(states_of(scored.records)).all():
+        lacking.append(STATE)
+    if lacking:
         raise InputError(
             f"The calibration needs {', '.join(lacking)}, which these rows lack. Score them with "
             "--calibration, or keep those among --scores."
         )
     if scored.settings is not None:
         calibration.check(scored.settings)
-    by_row = np.column_stack([scored.scores[name] for name in calibration.scores]).tolist()
+    columns = {name: scored.scores[name].tolist() for name in names}
     records = [
-        calibration.apply(record | {"scores": dict(zip(calibration.scores, row, strict=True))})
-        for record, row in zip(scored.records, by_row, strict=True)
+        calibration.apply(record | {"scores": {name: columns[name][n] for name in names}})
+        for n, record in enumerate(scored.records)
     ]
     column = np.array([record["scores"][NAME] for record in records], float)
     return scored._replace(records=records, scores=scored.scores | {NAME: column})

@@ -13,11 +13,13 @@ import numpy as np
 from bayes_uq.errors import InputError
 from bayes_uq.evaluation.conformal import PredictionSets
 from bayes_uq.evaluation.error_model import ErrorModel, Term
+from bayes_uq.evaluation.probe import Probe, states_of
 from bayes_uq.evaluation.traits import PREFIX, traits
 from bayes_uq.generation.options import DEFAULT_SAMPLES
 from bayes_uq.records.atomic import refuse_special_file, write_atomically
 from bayes_uq.records.display import cell, html_table
 from bayes_uq.records.rows import Row
+from bayes_uq.scoring.settings import STATE
 
 FORMAT = 1
 KIND = "bayes_uq calibration"
@@ -48,7 +50,7 @@ class Calibration:
 
     @property
     def scores(self) -> tuple[str, ...]:
-        """The names of the scores that it needs."""
+        """The names of the scores that it needs, and `hidden_state` if it probes that."""
         return tuple(name for name in self.model.terms if not name.startswith(PREFIX))
 
     @property
@@ -92,8 +94,10 @@ class Calibration:
             raise InputError("The row has no answer.")
         found = {**(record.get("scores") or {}), **traits(record)}
         columns = {name: np.array([found.get(name)], float) for name in self.model.terms}
-        for name, term in self.model.terms.items():
-            if np.isnan(term(columns[name])[0]):
+        if STATE in columns:
+            columns[STATE] = states_of([record])
+        for name, part in self.model.parts(columns).items():
+            if np.isnan(part[0]):
                 raise InputError(
                     f"It needs {name}, which every calibration row had and this row does not."
                 )
@@ -195,9 +199,11 @@ def _decode(stored: dict[str, Any]) -> Calibration:
         name: Term([*map(float, t["knots"])], [*map(float, t["log_odds"])], number(t["missing"]))
         for name, t in stored["terms"].items()
     }
-    sets, settings = stored["sets"], stored["settings"]
+    sets, settings, probe = stored["sets"], stored["settings"], None
+    if STATE in terms:
+        probe = Probe([*map(float, stored["probe"]["weights"])], float(stored["probe"]["offset"]))
     calibration = Calibration(
-        ErrorModel(float(stored["intercept"]), terms),
+        ErrorModel(float(stored["intercept"]), terms, probe),
         None if settings is None else dict(settings),
         number(stored["threshold"]),
         sets and PredictionSets(float(sets["coverage"]), sets["method"], float(sets["threshold"])),

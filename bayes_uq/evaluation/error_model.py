@@ -1,20 +1,22 @@
 """One probability of error from many scores: a ridge logistic regression on their normal scores."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.special import expit, log_expit, logit, ndtri
 
 from bayes_uq.errors import InputError
+from bayes_uq.evaluation.probe import Probe, fit_probe
+from bayes_uq.scoring.settings import STATE
 
 FOLDS = 5
 PENALTIES = np.logspace(3, -1, 9)
 
 _KNOTS = 33
 
-Columns = Mapping[str, Float[np.ndarray, " rows"]]
+Columns = Mapping[str, Float[np.ndarray, "rows *width"]]  # only a hidden state has a width
 Fold = tuple[Int[np.ndarray, " train"], Int[np.ndarray, " test"]]
 
 
@@ -41,9 +43,16 @@ class ErrorModel:
 
     intercept: float
     terms: dict[str, Term]
+    probe: Probe | None = None
 
     def __call__(self, scores: Columns) -> Float[np.ndarray, " rows"]:
-        return expit(self.intercept + sum(term(scores[name]) for name, term in self.terms.items()))
+        return expit(self.intercept + sum(self.parts(scores).values()))
+
+    def parts(self, scores: Columns) -> Columns:
+        """Each term's part of the log-odds."""
+        if self.probe is not None:
+            scores = {**scores, STATE: self.probe(scores[STATE])}
+        return {name: term(scores[name]) for name, term in self.terms.items()}
 
 
 def take(scores: Columns, rows: np.ndarray) -> Columns:
@@ -64,13 +73,16 @@ def fit_error_model(
     A score enters by its rank, so its scale, direction and outliers do not matter. One that is
     `optional` is kept only if it lowers that loss.
     """
-    folds = _folds(correct, groups, seed)
+    folds, probe = _folds(correct, groups, seed), None
+    if STATE in scores:
+        probe, held_out = fit_probe(scores[STATE], correct, folds)
+        scores = {**scores, STATE: held_out}
     loss, model = _ridge(scores, correct, folds)
     for dropped in optional:
         rest = {name: scores[name] for name in model.terms if name != dropped}
         if rest and (without := _ridge(rest, correct, folds))[0] <= loss:
             loss, model = without
-    return model
+    return replace(model, probe=probe if STATE in model.terms else None)
 
 
 def cross_fit(

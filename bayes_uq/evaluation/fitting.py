@@ -15,9 +15,11 @@ from bayes_uq.evaluation.error_model import Columns, ErrorModel, cross_fit, fit_
 from bayes_uq.evaluation.marking import Marked, is_absent
 from bayes_uq.evaluation.metrics import levels, risk_coverage
 from bayes_uq.evaluation.options import DEFAULT_CONFIDENCE
+from bayes_uq.evaluation.probe import states_of
 from bayes_uq.evaluation.traits import traits
 from bayes_uq.records.examples import right_choice
 from bayes_uq.records.rows import Row
+from bayes_uq.scoring.settings import STATE
 
 MIN_ROWS = 10  # right answers, and as many wrong ones
 _ADVISED_ROWS = 200
@@ -43,10 +45,15 @@ def fit_calibration(
     coverage: float | None = None,
     seed: int = 0,
 ) -> Calibration:
-    """Learn `error_probability` from the scores, of which the `optional` stay only if they help."""
+    """Learn `error_probability` from the scores, of which the `optional` stay only if they help.
+
+    The records' hidden states are probed if `hidden_state` is among those.
+    """
     check_enough(marked)
     sets = None if coverage is None else _fit_sets(marked.records, coverage)
     columns, notes = _usable(marked)
+    if STATE in optional:
+        columns = {**columns, STATE: states_of(marked.records)}
     data = columns, marked.correct, marked.groups
     held_out = cross_fit(*data, seed=seed, optional=optional)
     judged = replace(marked, scores={**marked.scores, NAME: held_out})

@@ -12,6 +12,7 @@ from bayes_uq.generation.prompts import make_prompt
 from bayes_uq.generation.requests import Continuation, Request
 from bayes_uq.records.rows import Row
 from bayes_uq.scoring.evidence import Evidence, require
+from bayes_uq.scoring.settings import STATE
 
 ALTERNATIVES = 10
 _UNFORCED = "The probabilities of text that a row brings can only come from a local model."
@@ -30,7 +31,8 @@ def add_answers(
     Text that a row brings is kept, and is teacher-forced if its probabilities are needed.
     """
     can_force = generator is not None and "weights" in generator.abilities
-    alternatives, states = ALTERNATIVES * ("alternatives" in needs), "states" in needs
+    alternatives = ALTERNATIVES * ("alternatives" in needs)
+    states = "states" in needs or STATE in needs
 
     def queries(row: Row) -> list[tuple[Query, bool, bool]]:
         """Each with whether it gives the answer, and whether the samples."""

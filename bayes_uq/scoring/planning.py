@@ -13,7 +13,7 @@ import numpy as np
 from bayes_uq.errors import InputError
 from bayes_uq.generation.remote import api_key, quoted
 from bayes_uq.scoring.adaptive import more_samples
-from bayes_uq.scoring.settings import Settings
+from bayes_uq.scoring.settings import STATE, Settings
 from bayes_uq.scoring.steps import Step
 from bayes_uq.scoring.table import DEFAULTS, GIVEN, REQUIREMENTS, SCORES, STEPS
 
@@ -90,7 +90,7 @@ def make_plan(
         if callable(entry):
             step = _own_score(entry, table)
             table[step.name], entry = step, step.name
-        elif entry not in table or not table[entry].family:
+        elif entry != STATE and (entry not in table or not table[entry].family):
             raise InputError(f"There is no score {entry!r}. {_hint(entry)}")
         if reason := obstacle(entry):
             raise InputError(

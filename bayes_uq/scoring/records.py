@@ -6,6 +6,7 @@ from typing import Any
 
 from bayes_uq.records.rows import Row
 from bayes_uq.scoring.evidence import Evidence
+from bayes_uq.scoring.settings import STATE
 
 
 def make_record(evidence: Evidence, scores: Sequence[str]) -> Row:
@@ -19,7 +20,7 @@ def make_record(evidence: Evidence, scores: Sequence[str]) -> Row:
         if evidence.truncated:
             record["truncated"] = True
     record["samples"] = record.get("samples") or found.get("samples", [])
-    record["scores"] = {name: found.get(name) for name in scores}
+    record["scores"] = {name: found.get(name) for name in scores if name != STATE}
     errors = {name: evidence.missing[name] for name in wanted if name not in found}
     optional = {"errors": errors, "score_details": _details(evidence, record["answer"] or "")}
     return record | {name: value for name, value in optional.items() if value}
@@ -32,6 +33,8 @@ def _details(evidence: Evidence, answer: str) -> dict[str, Any]:
     if "log_probs" in found and found["completion"].pieces:
         tokens = zip(found["completion"].pieces, found["log_probs"].tolist(), strict=True)
         details["tokens"] = [[piece, _finite(log_prob)] for piece, log_prob in tokens]
+    if STATE in found:
+        details[STATE] = [float(f"{value:.4g}") for value in found[STATE].tolist()]
     if doubts := found.get("claim_doubts") or found.get("judged_claim_doubts"):
         shift = len(answer) - len(answer.lstrip())  # a row's own answer is kept as it came
         details["claims"] = [

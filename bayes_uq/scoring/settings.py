@@ -11,6 +11,7 @@ from bayes_uq.generation.options import Options
 from bayes_uq.scoring.templates import check_templates
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+STATE = "hidden_state"  # named among the scores, but a vector that goes under `score_details`
 CHOICES = {"nli_input": ("question", "answers"), "claims": ("sentences", "atomic")}
 
 

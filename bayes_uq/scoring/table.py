@@ -47,7 +47,7 @@ REQUIREMENTS = {
     "text": ("model",),
     "log_probs": ("completion", "draws"),
     "alternatives": ("alternatives",),
-    "weights": ("entropies", "states", "unprompted"),
+    "weights": ("entropies", "states", "hidden_state", "unprompted"),
     "posterior": ("member_answer", "member_samples"),
     "verifier": ("verifier",),
     "surrogate": ("surrogate",),

@@ -65,6 +65,14 @@ def states(draws: list[Completion]) -> Float[np.ndarray, "samples width"]:
 
 
 @source
+def hidden_state(completion: Completion) -> Float[np.ndarray, " width"]:
+    """The same for the answer. It can be asked for like a score, for a calibration to probe."""
+    if completion.state is None or not np.isfinite(completion.state).all():
+        raise InputError("The answer has no finite hidden state. Try float32.")
+    return completion.state
+
+
+@source
 async def unprompted_log_probs(completion: Completion, unprompted: Desk) -> Tokens:
     """The log-probability of each token of the answer, without the prompt."""
     [(scored,)] = await unprompted([completion.ids])

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import bayes_uq as bq
@@ -37,6 +38,22 @@ def test_the_recorded_model_is_reloaded_and_no_other_is_accepted(scored, lm, tmp
     assert "system was None" in capsys.readouterr().err
     with pytest.raises(bq.InputError, match="other weights"):
         bq.calibrate(scored, model="tests/data/checkpoints/gpt2")
+
+
+def test_hidden_states_are_gathered_and_then_probed_in_scoring(lm):
+    asked = [{"question": f"{n}?", "answer": str(n * n)} for n in range(60)]
+    records = bq.score(lm, asked, scores="hidden_state", **OPTIONS)
+    states = np.array([record["score_details"]["hidden_state"] for record in records])
+    assert records[0]["scores"] == {} and states.shape == (60, lm.config.width)
+    leading = np.linalg.svd((states - states.mean(0)) / states.std(0))[0][:, 0]
+    rows = [
+        row | {"correct": bool(value > np.median(leading)), "scores": {"perplexity": n % 7}}
+        for n, (row, value) in enumerate(zip(asked, leading, strict=True))
+    ]
+    calibration = bq.calibrate(rows, model=lm, settings=OPTIONS)
+    assert "hidden_state" in calibration.scores
+    again = bq.score(lm, rows, scores="error_probability", calibration=calibration, **OPTIONS)
+    assert bq.evaluate(again)["scores"]["error_probability"]["auroc"] > 0.9
 
 
 def test_rows_in_memory_are_tied_to_the_model_that_is_named(scored, lm):

@@ -194,3 +194,35 @@ def test_a_damaged_or_newer_file_is_refused(calibration, tmp_path, change, messa
     path.write_text(json.dumps(json.loads(path.read_bytes()) | change))
     with pytest.raises(bq.InputError, match=message):
         bq.load_calibration(path)
+
+
+def with_states(rows, signal, seed):
+    """Groups of five rows. Errors follow the first of 40 coordinates as strongly as `signal`."""
+    random = np.random.default_rng(seed)
+    states = 50 + random.normal(size=(rows, 40)) * np.geomspace(0.01, 100, 40)
+    wrong = random.logistic(size=rows) < signal * (states[:, 0] - 50) / 0.01
+    return [
+        {"correct": not error, "context": str(n // 5), "scores": {"noise": random.random()}}
+        | {"score_details": {"hidden_state": state.tolist()}}
+        for n, (state, error) in enumerate(zip(states, wrong, strict=True))
+    ]
+
+
+def test_a_probe_finds_what_the_hidden_state_knows_and_is_saved(tmp_path):
+    rows, new = with_states(600, 3, 0), with_states(1000, 3, 1)
+    del rows[0]["score_details"]
+    bq.calibrate(rows, gather="hidden_state", out=tmp_path / "c.json")
+    calibration = bq.load_calibration(tmp_path / "c.json")
+    entry = bq.evaluate(new, calibration=calibration)["scores"]["error_probability"]
+    truth = [record["score_details"]["hidden_state"][0] for record in new]
+    assert entry["auroc"] > auroc(truth, [record["correct"] for record in new]) - 0.04
+    assert entry["ece"] < 0.06
+    other = calibration.apply({"scores": {"noise": 0}, "score_details": {"hidden_state": [1, 2]}})
+    assert "2 values, not 40" in other["errors"]["error_probability"]
+    with pytest.raises(bq.InputError, match="needs hidden_state"):
+        bq.evaluate([row | {"score_details": {}} for row in new], calibration=calibration)
+
+
+def test_a_probe_of_noise_claims_nothing():
+    summary = bq.calibrate(with_states(100, 0, 2), gather="hidden_state").summary
+    assert summary["auroc"] < 0.62 and summary["log_loss"] < 0.75
