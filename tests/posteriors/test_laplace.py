@@ -162,7 +162,7 @@ def test_a_prior_under_which_members_miss_the_training_data_is_narrowed():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: bq.laplace(structure="kron"), "structure="),
+        (lambda: bq.laplace(structure="kron"), "structure must be one of"),
         (lambda: fit_line(bq.laplace(), likelihood=lambda model, batch: 0.0), "loss of your own"),
         (lambda: bq.wrap(line(), bq.laplace()).diagnostics(), "fitted"),
         (lambda: bq.around(line(), bq.laplace()), "use bq.wrap"),

@@ -120,7 +120,7 @@ def test_batch_statistics_and_the_noise_follow_the_data(method):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: bq.variational(estimator="bbb"), "estimator="),
+        (lambda: bq.variational(estimator="bbb"), "estimator must be one of"),
         (lambda: bq.variational(prior="laplace"), "distribution of one number"),
         (lambda: bq.variational(prior=distrax.Normal(np.zeros(2), 1)), "one number"),
         (lambda: bq.variational(prior=bq.scale_mixture(), prior_std=1), "not both"),

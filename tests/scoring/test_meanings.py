@@ -1,7 +1,5 @@
 """The decomposition over meanings, against enumeration of everything a tiny model can say."""
 
-from types import SimpleNamespace
-
 import jax
 import numpy as np
 import pytest
@@ -10,6 +8,7 @@ from scipy.stats import entropy
 
 import bayes_uq as bq
 from bayes_uq.measures.semantic import decompose_meanings
+from bayes_uq.models.checkpoint import open_checkpoint
 from bayes_uq.scoring.nli import NLI
 
 MEMBERS = MEANINGS = 3
@@ -49,8 +48,9 @@ def test_a_pool_in_the_mixtures_exact_proportions_gives_the_exact_decomposition(
 
 def test_nli_labels_follow_the_checkpoints_config():
     def columns(*labels):
-        config = {"id2label": {str(place): label for place, label in enumerate(labels)}}
-        return NLI.columns(SimpleNamespace(name="nli", config=config))
+        checkpoint = open_checkpoint("tests/data/checkpoints/deberta-v3")
+        checkpoint.config["id2label"] = {str(place): label for place, label in enumerate(labels)}
+        return NLI.columns(checkpoint)
 
     assert columns("CONTRADICTION", "Neutral", "entailment") == [2, 1, 0]
     with pytest.raises(bq.InputError, match="entailment, neutral and contradiction"):
