@@ -127,9 +127,7 @@ class Benchmark:
         options, fitting = self._options, split == SETS[name][0]
         rows = options.fit_rows if fitting else options.rows[list(SETS).index(name)]
         source = options.data / name / f"{split}.jsonl"
-        # NLI pairs leave the question out, as in LM-Polygraph.
-        asked = {"scores": (*SCORES, STATE), "nli_input": "answers"}
-        return self._score(source, f"{name}-{split}-main", rows, **asked)
+        return self._score(source, f"{name}-{split}-main", rows, scores=(*SCORES, STATE))
 
     def _add(self, records: list[Row], name: str, **asked: Any) -> list[Row]:
         """The records with more scores of the same answers and samples."""
@@ -153,7 +151,8 @@ class Benchmark:
     ) -> list[Row]:
         options = self._options
         model, out = options.large_model if large else options.model, options.work / f"{name}.jsonl"
-        settings = Settings(seed=options.seed, nli=options.nli, **asked)
+        # NLI pairs leave the question out, as in LM-Polygraph.
+        settings = Settings(seed=options.seed, nli=options.nli, nli_input="answers", **asked)
         job = score_file(source, settings, model=model, posterior=posterior, out=out, limit=rows)
         with job as run:
             return list(islice(run.records, rows))
