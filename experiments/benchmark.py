@@ -58,10 +58,8 @@ COSTLY: dict[str, dict[str, Any]] = {
     "tokens": {
         "scores": ("negative_pmi", "negative_conditional_pmi", "token_sar", "ccp_complement")
     },
-    "members": {"scores": ("total", "aleatoric", "epistemic"), "posterior": "dropout"},
     "verdicts": {"scores": ("p_false", "p_false_with_samples")},
     "stated": {"scores": ("stated_doubt",), "max_reply_tokens": 32},
-    "judged": {"scores": ("sac3_self",)},
 }
 # What a calibration learns from.
 INPUTS = {
@@ -146,14 +144,13 @@ class Benchmark:
         rows: int,
         *,
         large: bool = False,
-        posterior: str | None = None,
         **asked: Any,
     ) -> list[Row]:
         options = self._options
         model, out = options.large_model if large else options.model, options.work / f"{name}.jsonl"
         # NLI pairs leave the question out, as in LM-Polygraph.
         settings = Settings(seed=options.seed, nli=options.nli, nli_input="answers", **asked)
-        job = score_file(source, settings, model=model, posterior=posterior, out=out, limit=rows)
+        job = score_file(source, settings, model=model, out=out, limit=rows)
         with job as run:
             return list(islice(run.records, rows))
 

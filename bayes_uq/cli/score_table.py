@@ -12,7 +12,7 @@ from rich.text import Text
 from bayes_uq.records.display import plain, shade
 
 _HEADLINES = ("semantic_entropy", "total", "aleatoric", "epistemic")
-_OTHERWISE = ("semantic_entropy", "sequence_nll", "perplexity")
+_OTHERWISE = ("mean_token_entropy", "perplexity", "semantic_entropy")  # see docs/choosing.md
 _TEXT_WIDTH = 36  # the least that question and answer get together
 
 
