@@ -19,11 +19,11 @@ from bayes_uq.evaluation.calibration import Calibration, changed_settings, check
 from bayes_uq.evaluation.fitting import check_enough, fit_calibration
 from bayes_uq.evaluation.marking import Marked, is_absent
 from bayes_uq.evaluation.options import DEFAULT_CONFIDENCE, Marking
-from bayes_uq.evaluation.probe import states_of
+from bayes_uq.evaluation.probe import has_states
 from bayes_uq.evaluation.scored import Names, Source, listed
 from bayes_uq.posteriors.posterior import Posterior
 from bayes_uq.posteriors.saving import saved_digest
-from bayes_uq.records.rows import COLUMNS
+from bayes_uq.records.rows import COLUMNS, details_of
 from bayes_uq.scoring.settings import STATE, Settings
 
 GATHERED = ("p_false", STATE)
@@ -96,8 +96,7 @@ def calibrate(
         local = (described or {}).get("model_fingerprint")
         names = list(GATHERED if local else GATHERED[:1] if model is not None else ())
     names, notes = [name for name in names if name not in marked.scores], []
-    has_states = not np.isnan(states_of(marked.records)).all()
-    if lacking := [name for name in names if not (name == STATE and has_states)]:
+    if lacking := [name for name in names if not (name == STATE and has_states(marked.records))]:
         try:
             marked = _gather(marked, lacking, described, model, posterior, log)
         except InputError as error:
@@ -191,11 +190,7 @@ def _gather(
     records = score(model, rows, scores=names, **options)
     found = {n: np.array([r["scores"][n] for r in records], float) for n in records[0]["scores"]}
     detailed = [
-        old | {"score_details": new.get("score_details", {}) | _details(old)}
+        old | {"score_details": {**details_of(new), **details_of(old)}}
         for old, new in zip(marked.records, records, strict=True)
     ]
     return replace(marked, records=detailed, scores={**found, **marked.scores})
-
-
-def _details(record: Mapping[str, Any]) -> dict[str, Any]:
-    return details if isinstance(details := record.get("score_details"), dict) else {}

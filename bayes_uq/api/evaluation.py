@@ -13,7 +13,7 @@ from bayes_uq.evaluation.comparison import compare
 from bayes_uq.evaluation.marking import Marked, Marker, mark
 from bayes_uq.evaluation.options import DEFAULT_F1, Marking
 from bayes_uq.evaluation.orientation import orient
-from bayes_uq.evaluation.probe import states_of
+from bayes_uq.evaluation.probe import has_states
 from bayes_uq.evaluation.result import Evaluation
 from bayes_uq.evaluation.scored import Names, Scored, Source, read_scored
 from bayes_uq.records.atomic import refuse_special_file
@@ -108,7 +108,7 @@ def _marker(marking: Marking) -> Marker | None:
 def _calibrated(scored: Scored, calibration: Calibration) -> Scored:
     names = [name for name in calibration.scores if name != STATE]
     lacking = [name for name in names if name not in scored.scores]
-    if STATE in calibration.scores and np.isnan(states_of(scored.records)).all():
+    if STATE in calibration.scores and not has_states(scored.records):
         lacking.append(STATE)
     if lacking:
         raise InputError(

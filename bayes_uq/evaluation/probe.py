@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from bayes_uq.errors import InputError
+from bayes_uq.records.rows import details_of
 from bayes_uq.scoring.settings import STATE
 
 States = Float[np.ndarray, "rows width"]
@@ -32,13 +33,17 @@ class Probe:
 
 def states_of(records: Sequence[Mapping[str, Any]]) -> States:
     """Each record's hidden state, or NaN where it has none."""
-    details = (record.get("score_details") for record in records)
-    found = [each.get(STATE) if isinstance(each, Mapping) else None for each in details]
+    found = [details_of(record).get(STATE) for record in records]
     try:
         blank = [np.nan] * max(len(state or [0]) for state in found)
         return np.array([state or blank for state in found], float).reshape(len(found), len(blank))
     except TypeError, ValueError:
         raise InputError(f"Each {STATE} must be a list of numbers, all of one length.") from None
+
+
+def has_states(records: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether any record has a hidden state."""
+    return not np.isnan(states_of(records)).all()
 
 
 def fit_probe(

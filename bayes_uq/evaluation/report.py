@@ -27,7 +27,7 @@ from bayes_uq.evaluation import plots
 from bayes_uq.evaluation.marking import is_absent, question_of
 from bayes_uq.evaluation.result import CALIBRATION, RANKING, Evaluation
 from bayes_uq.records.atomic import write_atomically
-from bayes_uq.records.rows import Row
+from bayes_uq.records.rows import Row, details_of
 
 _SHOWN_CHARS = 2000  # of a question or context; the page says how many more there are
 _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "bayes_uq", "font.size": 9}
@@ -101,7 +101,7 @@ def _figures(evaluation: Evaluation) -> dict[str, dict[str, str]]:
 def _row(record: Row) -> Row:
     """What the page shows of a record, as plain types whatever another tool put there."""
     answers, question = record.get("answers"), question_of(record)
-    details = _mapping(record.get("score_details"))
+    details = details_of(record)
     notes = [*_mapping(details.get("notes")).items(), *_mapping(record.get("errors")).items()]
     flags = {"abstains": record.get("abstain") is True, "cut off": record.get("truncated") is True}
     row: dict[str, Any] = {

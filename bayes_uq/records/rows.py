@@ -191,6 +191,11 @@ def check_row(row: str | Mapping[str, Any], where: str, kind: Kind = "answers") 
     return clean
 
 
+def details_of(record: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A record's `score_details`. Another tool's file may hold anything under that name."""
+    return details if isinstance(details := record.get("score_details"), Mapping) else {}
+
+
 def locate(rows: Rows, columns: Iterable[str]) -> Iterator[tuple[str, Any]]:
     """Unchecked rows from a file's `Path` or from memory, each with its name for messages."""
     if isinstance(rows, Path):
